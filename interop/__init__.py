@@ -1,0 +1,35 @@
+"""Loads recurrent networks that other frameworks trained, checks them, and exports them again.
+
+Names are imported on first use, so that reading a file needs neither JAX nor TensorFlow.
+"""
+
+from importlib import import_module
+from typing import Any
+
+from interop._errors import InteropError, MissingExtraError, UnrecordedError, UnsupportedError
+
+_HOMES = {
+    "Model": "interop.model",
+    "export": "interop._export",
+    "from_cudnn": "interop._from_memory",
+    "from_flax": "interop._from_memory",
+    "from_keras": "interop._load",
+    "from_torch": "interop._from_memory",
+    "load": "interop._load",
+    "to_cudnn": "interop._export",
+    "to_keras": "interop._export",
+    "to_torch": "interop._export",
+    "verify": "interop._verify",
+}
+
+__all__ = ["InteropError", "MissingExtraError", "UnrecordedError", "UnsupportedError", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'interop' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

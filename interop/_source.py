@@ -11,6 +11,7 @@ import numpy as np
 
 from interop._description import Layer
 from interop._errors import UnrecordedError
+from interop._graph import Graph
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,17 @@ class Description:
         format: The format's name, for people.
         layers: The recurrent layers by their names in the file.
         graph: The whole model, where the file records one.
-        tensors: Every other tensor by name, so that nothing is dropped silently.
+        tensors: Every other tensor by name, so that nothing is dropped silently. The weights of
+            the graph's operations are among them, as `<operation>/<weight>`.
+        skipped: The names of tensors that only training needs (optimiser slots), left unread.
         assumptions: Values that came from the user or from the writer's defaults.
     """
 
     format: str
     layers: dict[str, Layer]
-    graph: Any = None
+    graph: Graph | None = None
     tensors: dict[str, np.ndarray] = field(default_factory=dict)
+    skipped: list[str] = field(default_factory=list)
     assumptions: list[Assumption] = field(default_factory=list)
 
 

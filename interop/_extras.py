@@ -1,0 +1,51 @@
+"""Imports the packages that only some formats need."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from interop._errors import MissingExtraError
+
+_EXTRAS = {"tensorflow": "tf", "tf_keras": "tf", "keras": "tf", "torch": "torch", "onnx": "onnx"}
+
+
+def require(module: str, purpose: str) -> Any:
+    """Imports `module`, or says which extra `purpose` (such as "Reading a SavedModel") needs."""
+    package = module.partition(".")[0]
+    extra = _EXTRAS[package]
+    noisy = extra == "tf" and package not in sys.modules
+    try:
+        with _without_start_up_logs() if noisy else nullcontext():
+            return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"{purpose} needs {package}, which cannot be imported ({error}). "
+            f"Install it with: pip install 'jaxrnn[{extra}]'"
+        ) from error
+
+
+@contextmanager
+def _without_start_up_logs() -> Iterator[None]:
+    """Hides what TensorFlow's libraries print as they load, unless the user chose a log level."""
+    if "TF_CPP_MIN_LOG_LEVEL" in os.environ:
+        yield
+        return
+    # Some lines reach the descriptor before the log level is read, so it is redirected too.
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    sys.stderr.flush()
+    saved = os.dup(2)
+    try:
+        with tempfile.TemporaryFile() as sink:
+            os.dup2(sink.fileno(), 2)
+            yield
+    finally:
+        sys.stderr.flush()
+        os.dup2(saved, 2)
+        os.close(saved)
+        del os.environ["TF_CPP_MIN_LOG_LEVEL"]

@@ -1,0 +1,154 @@
+"""The neutral description of a whole model: operations, and the nodes that call them.
+
+An operation that several nodes call (a shared layer) is one object. Options are JSON values and
+state everything that changes the result, so the same options mean the same function whichever
+Keras wrote the file. Activations are names from `jaxrnn.activations`. Axes count the batch.
+
+| kind | options | weights |
+|---|---|---|
+| recurrent | return_sequences, return_state, stateful, masked_outputs | in `layer` |
+| model, time_distributed | (time_distributed: passes_mask) | in `inner` |
+| embedding | mask_zero | embeddings |
+| dense | activation | kernel, bias? |
+| conv | strides, dilation_rate, padding, groups, activation | kernel, bias? |
+| batch_norm | axis, epsilon, momentum | gamma?, beta?, moving_mean, moving_variance |
+| layer_norm | axes, epsilon | gamma?, beta? |
+| prelu | | alpha |
+| masking | mask_value | |
+| activation | activation | |
+| relu | max_value, negative_slope, threshold | |
+| elu | alpha | |
+| softmax | axis | |
+| dropout | rate, noise_shape, spatial, noise (plain, alpha, gaussian, additive) | |
+| pool | reduce (max, average), pool_size, strides, padding | |
+| global_pool | reduce, rank, keepdims | |
+| merge | mode (add, subtract, multiply, average, maximum, minimum), mask_rule | |
+| concatenate | axis, mask_rule | |
+| dot | axes, normalize | |
+| repeat | n | |
+| reshape | target_shape (without the batch) | |
+| permute | dims (without the batch) | |
+| pad, crop | widths: a (before, after) pair for each axis between batch and features | |
+| upsample | size | |
+| flatten, identity | | |
+| function | function (its name in `keras.ops`), operands, keywords | |
+| unrunnable | class_name, reason | whatever the file holds |
+
+`masked_outputs` says what a recurrent layer gives at a masked step: "zeros", the "previous" output
+(zeros before the first), or the "state" h (early Keras). `mask_rule` says how masks combine: "all"
+(Keras 2), "any" (Keras 3), or "skip", where masked values are also left out of the merge. In
+`operands`, None stands for the node's next input and anything else is a constant.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from interop._description import Layer
+
+Dialect = Literal["keras1", "keras2", "keras3"]
+
+
+class Ref(NamedTuple):
+    """A tensor. `source` counts the graph's inputs first and then its nodes."""
+
+    source: int
+    output: int = 0
+
+
+@dataclass(frozen=True)
+class Input:
+    """An input of a model. `shape` includes the batch; None stands for a free axis or rank."""
+
+    name: str
+    shape: tuple[int | None, ...] | None
+    dtype: str = "float32"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Operation:
+    """One layer of a model, as in the module's table.
+
+    Attributes:
+        name: Unique in the whole model, nested ones included.
+        layer: Of a recurrent operation: the same object as `Description.layers[name]`. Its outputs
+            are the sequence (two for a "pair"), then under `return_state` the states in Keras's
+            order: forward before backward, cell by cell, h before c.
+        inner: The nested model, or the operation that is applied to each step.
+        keeps_mask: Whether a mask on the input reaches the output.
+    """
+
+    name: str
+    kind: str
+    options: dict[str, Any] = field(default_factory=dict)
+    weights: dict[str, np.ndarray] = field(default_factory=dict)
+    layer: Layer | None = None
+    inner: Graph | Operation | None = None
+    keeps_mask: bool = False
+    trainable: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One call of an operation.
+
+    Attributes:
+        initial_state: Of a recurrent operation, in the order of its returned states.
+        mask: Takes the place of the mask that travels with the input.
+        training: Fixes the mode of this call, whatever the model's.
+    """
+
+    operation: Operation
+    inputs: tuple[Ref, ...]
+    initial_state: tuple[Ref, ...] = ()
+    mask: Ref | None = None
+    training: bool | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Graph:
+    """A model, with its nodes in an order in which they can run.
+
+    Attributes:
+        input_structure: How Keras nests the inputs: lists and dicts of positions, or one position.
+        output_structure: The same for the outputs.
+        dialect: The Keras that wrote it.
+    """
+
+    name: str
+    inputs: tuple[Input, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Ref, ...]
+    input_structure: Any = 0
+    output_structure: Any = 0
+    dialect: Dialect = "keras3"
+
+    def operations(self) -> list[Operation]:
+        """Each operation once, nested ones included, in the order of first use."""
+        found: dict[Operation, None] = {}
+
+        def visit(part: Graph | Operation) -> None:
+            for operation in _children(part):
+                if operation not in found:
+                    found[operation] = None
+                    visit(operation)
+
+        visit(self)
+        return list(found)
+
+    def unrunnable(self) -> list[Operation]:
+        """The operations that keep the whole model from running."""
+        return [operation for operation in self.operations() if operation.kind == "unrunnable"]
+
+
+def _children(part: Graph | Operation) -> Iterator[Operation]:
+    if isinstance(part, Graph):
+        yield from (node.operation for node in part.nodes)
+    elif isinstance(part.inner, Graph):
+        yield from _children(part.inner)
+    elif part.inner is not None:
+        yield part.inner

@@ -1,0 +1,1 @@
+"""Reads Keras models, from files without TensorFlow and from memory."""
