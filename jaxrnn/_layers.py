@@ -1,0 +1,299 @@
+"""Modules that run cells over sequences: one direction, both, and stacks of layers."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypedDict, Unpack
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxrnn._context import as_key
+from jaxrnn._dynamic_rnn import check_options, dynamic_rnn
+from jaxrnn._layout import Layout
+from jaxrnn._masking import fill_skipped, restarts_of, to_reverse_order, zero_skipped
+from jaxrnn._module import Module
+from jaxrnn._placement import colocate
+from jaxrnn._types import Array, Engine, PyTree, Randomness, shapes_of
+from jaxrnn.cells._foreign import adapt
+
+Merge = Literal["concat", "sum", "mul", "average", "pair"] | Callable[[Array, Array], Array]
+
+_MERGES: dict[str, Callable[[Array, Array], Array]] = {
+    "concat": lambda forward, backward: jnp.concatenate([forward, backward], -1),
+    "sum": operator.add,
+    "mul": operator.mul,
+    "average": lambda forward, backward: (forward + backward) / 2,
+}
+
+
+class CallOptions(TypedDict, total=False):
+    """What a call hands on to `dynamic_rnn`. None stands for the layer's own setting."""
+
+    seq_lengths: Any
+    mask: Any
+    resets: Any
+    constants: PyTree
+    reverse: bool | None
+    keep_order: bool | None
+    unroll: int | bool | None
+    remat: bool | None
+    engine: Engine | None
+
+
+class Layer(Module):
+    """A module that maps whole sequences to sequences."""
+
+    def __init__(self, *, time_major: bool, return_carry: bool) -> None:
+        self.time_major = time_major
+        self.return_carry = return_carry
+
+    def __call__(
+        self,
+        inputs: PyTree,
+        *,
+        initial_carry: PyTree = None,
+        return_carry: bool | None = None,
+        time_major: bool | None = None,
+        rngs: Randomness | None = None,
+        **options: Unpack[CallOptions],
+    ) -> PyTree:
+        """The outputs, or `(carry, outputs)` with `return_carry`.
+
+        Takes the arguments of `dynamic_rnn`; those given override the constructor's.
+        """
+        given = {name: value for name, value in options.items() if value is not None}
+        given["time_major"] = self.time_major if time_major is None else time_major
+        carry, outputs = self._run(inputs, initial_carry, as_key(rngs), given)
+        return (
+            (carry, outputs)
+            if (self.return_carry if return_carry is None else return_carry)
+            else outputs
+        )
+
+    def _run(
+        self, inputs: PyTree, carry: PyTree, key: Array | None, options: dict[str, Any]
+    ) -> tuple[PyTree, PyTree]:
+        raise NotImplementedError
+
+    def _output_steps(self, inputs: PyTree, options: dict[str, Any]) -> dict[str, Any]:
+        """`options`, with the mask and resets that describe this layer's outputs."""
+        return options
+
+
+class RNN(Layer):
+    """A cell run over sequences: `dynamic_rnn` as a module, called as `nnx.RNN` is.
+
+    Args:
+        cell: One of jaxrnn's cells, one of Flax's, or any object with Flax's cell protocol.
+        time_major, reverse, keep_order, unroll, remat, engine: Defaults for `dynamic_rnn`.
+        return_carry: Return `(carry, outputs)` rather than the outputs alone.
+        rngs: Accepted as by `nnx.RNN` and Flax's Linen bridge, and not kept: randomness arrives
+            with each call.
+
+    Example:
+        >>> layer = jaxrnn.RNN(jaxrnn.LSTMCell(3, 5, rngs=nnx.Rngs(0)))
+        >>> layer(jnp.ones((2, 9, 3)), seq_lengths=[9, 4]).shape
+        (2, 9, 5)
+    """
+
+    def __init__(
+        self,
+        cell: Any,
+        *,
+        time_major: bool = False,
+        return_carry: bool = False,
+        reverse: bool = False,
+        keep_order: bool = False,
+        unroll: int | bool | None = None,
+        remat: bool = False,
+        engine: Engine = "auto",
+        rngs: Any = None,
+    ) -> None:
+        super().__init__(time_major=time_major, return_carry=return_carry)
+        adapt(cell)
+        check_options(engine, unroll)
+        self.cell = cell
+        self.reverse = reverse
+        self.keep_order = keep_order
+        self.unroll = unroll
+        self.remat = remat
+        self.engine = engine
+
+    def _settings(self, options: dict[str, Any]) -> dict[str, Any]:
+        names = ("reverse", "keep_order", "unroll", "remat", "engine")
+        return {name: getattr(self, name) for name in names} | options
+
+    def _run(
+        self, inputs: PyTree, carry: PyTree, key: Array | None, options: dict[str, Any]
+    ) -> tuple[PyTree, PyTree]:
+        settings = self._settings(options)
+        return dynamic_rnn(self.cell, inputs, initial_carry=carry, rngs=key, **settings)
+
+    def _layout(self, inputs: PyTree, options: dict[str, Any]) -> tuple[Layout, Array | None]:
+        """The layout of a call, and its valid steps."""
+        layout = Layout.of(inputs, self.cell.num_feature_axes, time_major=options["time_major"])
+        lengths = layout.checked_lengths(options.get("seq_lengths"))
+        return layout, layout.valid_steps(
+            lengths, layout.checked_flags("mask", options.get("mask"))
+        )
+
+    def _output_steps(self, inputs: PyTree, options: dict[str, Any]) -> dict[str, Any]:
+        settings = self._settings(options)
+        if (
+            not settings["reverse"]
+            or settings["keep_order"]
+            or not {"mask", "resets"} & set(options)
+        ):
+            return options
+        layout, mask = self._layout(inputs, options)
+        resets = layout.as_flags(layout.checked_flags("resets", options.get("resets")))
+        restarts = None if resets is None else restarts_of(resets, mask, reverse=True)
+        moved = to_reverse_order(mask, {"mask": mask, "resets": restarts}, len(layout.batch_shape))
+        flags = {name: value for name, value in moved.items() if value is not None}
+        return options | layout.from_batch_major(flags)
+
+
+class Bidirectional(Layer):
+    """Reads sequences in both directions and merges the outputs, position by position.
+
+    The carry is `(forward carry, backward carry)`. Each row is read backwards from its own last
+    valid step, whatever `backward_rnn.reverse` says.
+
+    Args:
+        forward_rnn: An `RNN`, or a `StackedRNN` of them.
+        backward_rnn: The same. It may be `forward_rnn` itself, to share weights.
+        merge_fn: "concat" (on the last axis), "sum", "mul", "average", "pair" (a tuple of both
+            outputs), or a function of one forward and one backward leaf.
+        time_major, return_carry, rngs: As for `RNN`.
+
+    Example:
+        >>> rngs = nnx.Rngs(0)
+        >>> forward, backward = (jaxrnn.RNN(jaxrnn.GRUCell(3, 5, rngs=rngs)) for _ in range(2))
+        >>> jaxrnn.Bidirectional(forward, backward)(jnp.ones((2, 9, 3))).shape
+        (2, 9, 10)
+    """
+
+    def __init__(
+        self,
+        forward_rnn: Layer,
+        backward_rnn: Layer,
+        *,
+        merge_fn: Merge = "concat",
+        time_major: bool | None = None,
+        return_carry: bool = False,
+        rngs: Any = None,
+    ) -> None:
+        time_major = _common_time_major([forward_rnn, backward_rnn], time_major)
+        super().__init__(time_major=time_major, return_carry=return_carry)
+        if not callable(merge_fn) and merge_fn not in (*_MERGES, "pair"):
+            raise ValueError(
+                f"Unknown merge_fn {merge_fn!r}. Pass a function or one of {(*_MERGES, 'pair')}."
+            )
+        self.forward_rnn = forward_rnn
+        self.backward_rnn = backward_rnn
+        self.merge_fn = merge_fn
+
+    def _run(
+        self, inputs: PyTree, carry: PyTree, key: Array | None, options: dict[str, Any]
+    ) -> tuple[PyTree, PyTree]:
+        if options.get("reverse"):
+            raise ValueError("A Bidirectional layer reads both ways already. Drop reverse=True.")
+        carries, outputs = [], []
+        for index, (layer, start) in enumerate(
+            zip((self.forward_rnn, self.backward_rnn), _per_layer(carry, 2), strict=True)
+        ):
+            direction = options | {"reverse": index == 1, "keep_order": True}
+            end, output = layer._run(inputs, start, _fold(key, index), direction)
+            carries.append(end)
+            outputs.append(output)
+        return tuple(carries), self._merge(inputs, colocate(outputs, outputs[0]), options)
+
+    def _merge(self, inputs: PyTree, outputs: list[PyTree], options: dict[str, Any]) -> PyTree:
+        if self.merge_fn == "pair":
+            return tuple(outputs)
+        if isinstance(self.merge_fn, str):
+            return jax.tree.map(_MERGES[self.merge_fn], *outputs)
+        # The user's function may be singular at the zeros of skipped steps, or not keep them zero.
+        layout, mask = _first_rnn(self)._layout(inputs, options)
+        filled = layout.from_batch_major(fill_skipped(mask, layout.to_batch_major(outputs)))
+        merged = layout.to_batch_major(jax.tree.map(self.merge_fn, *filled))
+        return layout.from_batch_major(zero_skipped(mask, merged))
+
+
+class StackedRNN(Layer):
+    """Applies layers one after another, handing lengths, masks, resets and rngs to each.
+
+    The carry is a tuple of the layers' carries.
+
+    Args:
+        layers: `RNN`, `Bidirectional` and `StackedRNN` modules.
+        time_major, return_carry, rngs: As for `RNN`.
+
+    Example:
+        >>> rngs = nnx.Rngs(0)
+        >>> cells = jaxrnn.LSTMCell(3, 5, rngs=rngs), jaxrnn.GRUCell(5, 4, rngs=rngs)
+        >>> jaxrnn.StackedRNN(map(jaxrnn.RNN, cells))(jnp.ones((2, 9, 3))).shape
+        (2, 9, 4)
+    """
+
+    def __init__(
+        self,
+        layers: Iterable[Layer],
+        *,
+        time_major: bool | None = None,
+        return_carry: bool = False,
+        rngs: Any = None,
+    ) -> None:
+        layers = list(layers)
+        if not layers:
+            raise ValueError("StackedRNN needs at least one layer.")
+        time_major = _common_time_major(layers, time_major)
+        super().__init__(time_major=time_major, return_carry=return_carry)
+        self.layers = nnx.List(layers)
+
+    def _run(
+        self, inputs: PyTree, carry: PyTree, key: Array | None, options: dict[str, Any]
+    ) -> tuple[PyTree, PyTree]:
+        carries = _per_layer(carry, len(self.layers))
+        for index, layer in enumerate(self.layers):
+            carries[index], outputs = layer._run(inputs, carries[index], _fold(key, index), options)
+            inputs, options = outputs, layer._output_steps(inputs, options)
+            if options.get("reverse") and not options.get("keep_order"):
+                # The sequence is now in reading order, and must not be turned round again.
+                options = options | {"reverse": False}
+        return tuple(carries), inputs
+
+
+def _common_time_major(layers: list[Layer], time_major: bool | None) -> bool:
+    for layer in layers:
+        if not isinstance(layer, Layer):
+            raise TypeError(
+                f"Expected a jaxrnn layer but got {type(layer).__module__}.{type(layer).__name__}. "
+                "Wrap the cell as jaxrnn.RNN(cell)."
+            )
+    settings = {layer.time_major for layer in layers} if time_major is None else {time_major}
+    if len(settings) > 1:
+        raise ValueError("The layers disagree on time_major. Pass time_major= to settle it.")
+    return settings.pop()
+
+
+def _first_rnn(layer: Any) -> RNN:
+    return next(module for _, module in nnx.iter_modules(layer) if isinstance(module, RNN))
+
+
+def _per_layer(carry: PyTree, count: int) -> list[PyTree]:
+    if carry is None:
+        return [None] * count
+    if not isinstance(carry, tuple | list) or len(carry) != count:
+        raise ValueError(
+            f"initial_carry must be a tuple of {count} carries, one for each layer or direction, "
+            f"but has shape {shapes_of(carry)}. Pass the carry that this layer returned."
+        )
+    return list(carry)
+
+
+def _fold(key: Array | None, index: int) -> Array | None:
+    return None if key is None else jax.random.fold_in(key, index)

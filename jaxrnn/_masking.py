@@ -1,0 +1,132 @@
+"""Which steps of which rows count, and how the others are kept from doing harm.
+
+Arrays here are batch-major: masks are `[*batch, time]` and leaves `[*batch, time, ...]`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxrnn._context import static
+from jaxrnn._types import Array, Engine, PyTree, Shape
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """How one sequence is run.
+
+    Attributes:
+        batch_ndim: The number of batch axes, which is also the index of the time axis.
+        mask: True at the steps that count; None if all do.
+        restarts: True at the valid steps that start from `fresh_carry`, in the order of reading.
+        fresh_carry: The cell's own initial carry, where there are restarts.
+        reverse: Read last to first. Outputs still sit at their inputs' positions.
+    """
+
+    batch_ndim: int = static()
+    mask: Array | None = None
+    restarts: Array | None = None
+    fresh_carry: PyTree = None
+    reverse: bool = static(False)
+    engine: Engine = static("auto")
+    unroll: int | bool | None = static(None)
+
+
+def has_batch_axes(leaf: Array, batch_shape: Shape) -> bool:
+    return jnp.shape(leaf)[: len(batch_shape)] == tuple(batch_shape)
+
+
+def align(flags: Array, leaf: Array) -> Array:
+    """`flags`, ready to broadcast over the feature axes of `leaf`."""
+    if not has_batch_axes(leaf, flags.shape):
+        return flags.any()
+    return jnp.expand_dims(flags, tuple(range(flags.ndim, jnp.ndim(leaf))))
+
+
+def select(flags: Array | None, chosen: PyTree, otherwise: PyTree) -> PyTree:
+    """`chosen` where `flags` holds, or everywhere if it is None."""
+    if flags is None:
+        return chosen
+    return jax.tree.map(lambda a, b: jnp.where(align(flags, a), a, b), chosen, otherwise)
+
+
+def zero_skipped(flags: Array | None, tree: PyTree) -> PyTree:
+    """Selects, because multiplying by zero would keep a NaN."""
+    return tree if flags is None else select(flags, tree, jax.tree.map(jnp.zeros_like, tree))
+
+
+def first_valid(mask: Array, tree: PyTree, *, reverse: bool = False) -> PyTree:
+    """Each row's value at the first valid step that is read; anything for a row without one."""
+    time_axis = mask.ndim - 1
+    positions = lax.iota(jnp.int32, mask.shape[-1])
+    order = positions + 1 if reverse else positions[::-1] + 1
+    index = jnp.argmax(jnp.where(mask, jnp.broadcast_to(order, mask.shape), 0), -1, keepdims=True)
+    return jax.tree.map(lambda leaf: take_steps(leaf, index).squeeze(time_axis), tree)
+
+
+def stand_ins(live: Array, tree: PyTree) -> PyTree:
+    """Values on which a skipped row can be computed without a NaN that would reach gradients.
+
+    A live row keeps its own. The others borrow the first live row's, by a sum rather than an
+    index so that a sharded batch is not gathered. If no row is live they get ones.
+    """
+    ranks = jnp.arange(live.size, dtype=jnp.int32).reshape(live.shape)
+    donor = ranks == jnp.where(live, ranks, live.size).min(initial=2**31 - 1)
+
+    def borrow(leaf: Array) -> Array:
+        if not has_batch_axes(leaf, live.shape) or not jnp.issubdtype(leaf.dtype, jnp.inexact):
+            return leaf
+        lent = zero_skipped(donor & live, leaf).sum(tuple(range(live.ndim)), keepdims=True)
+        return select(live, leaf, jnp.where(live.any(), lent, 1).astype(leaf.dtype))
+
+    return lax.stop_gradient(jax.tree.map(borrow, tree))
+
+
+def fill_skipped(mask: Array | None, tree: PyTree) -> PyTree:
+    """Replaces the skipped steps of a sequence by stand-ins."""
+    if mask is None:
+        return tree
+    spare = stand_ins(mask.any(-1), first_valid(mask, tree))
+    return select(mask, tree, jax.tree.map(lambda a: jnp.expand_dims(a, mask.ndim - 1), spare))
+
+
+def take_steps(leaf: Array, index: Array) -> Array:
+    """`leaf[*batch, index[*batch, i]]` for each i."""
+
+    def take(row: Array, positions: Array) -> Array:
+        return row.at[positions].get(mode="promise_in_bounds", unique_indices=True)
+
+    for _ in range(index.ndim - 1):
+        take = jax.vmap(take)
+    return take(leaf, index)
+
+
+def restarts_of(resets: Array, mask: Array | None, *, reverse: bool) -> Array:
+    """The valid steps whose segment differs from that of the valid step read before them.
+
+    So a reset on a skipped step takes effect at the next valid one, and in reverse a segment
+    starts at its last valid step.
+    """
+    time_axis = resets.ndim - 1
+    segments = lax.cumsum(resets.astype(jnp.int32), time_axis)
+    valid = jnp.ones_like(resets) if mask is None else mask
+    if reverse:
+        last = jnp.where(valid, segments, 0).max(time_axis, keepdims=True)
+        segments, valid = jnp.flip(last - segments, time_axis), jnp.flip(valid, time_axis)
+    reached = lax.cummax(jnp.where(valid, segments, 0), time_axis)
+    restarts = jnp.diff(reached, axis=time_axis, prepend=jnp.zeros_like(reached[..., :1])) > 0
+    return jnp.flip(restarts, time_axis) if reverse else restarts
+
+
+def to_reverse_order(mask: Array | None, tree: PyTree, time_axis: int) -> PyTree:
+    """Puts each row's valid steps first, last to first, and the skipped ones after them."""
+    if mask is None:
+        return jax.tree.map(lambda leaf: jnp.flip(leaf, time_axis), tree)
+    positions = lax.broadcasted_iota(jnp.int32, mask.shape, time_axis)
+    order = jnp.argsort(jnp.where(mask, -positions, positions + 1), time_axis)
+    return jax.tree.map(lambda leaf: take_steps(leaf, order), tree)

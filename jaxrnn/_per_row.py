@@ -1,0 +1,68 @@
+"""Runs a cell row by row when its carry has leaves without batch axes, such as a step counter.
+
+Rows with different masks need such a leaf to differ too, and the cell cannot know that.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jaxrnn._context import Context
+from jaxrnn._masking import Run, has_batch_axes
+from jaxrnn._types import Array, PyTree, Shape
+
+Advance = Callable[[PyTree, PyTree, Context, Run], tuple[PyTree, PyTree]]
+
+
+def needs_own_rows(carry: PyTree, own: PyTree, run: Run, batch_shape: Shape) -> bool:
+    rows_differ = run.mask is not None or run.restarts is not None
+    return any(
+        not has_batch_axes(model, batch_shape) and (rows_differ or jnp.ndim(leaf) > jnp.ndim(model))
+        for leaf, model in zip(jax.tree.leaves(carry), jax.tree.leaves(own), strict=True)
+    )
+
+
+def row_by_row(advance: Advance, own: PyTree, batch_shape: Shape) -> Advance:
+    """`advance` on batches of one row. Every leaf of the final carry has the batch axes."""
+    rows, ones = math.prod(batch_shape), (1,) * len(batch_shape)
+    models = jax.tree.leaves(own)
+    batched = [has_batch_axes(model, batch_shape) for model in models]
+
+    def split(leaf: Array) -> Array:
+        if not has_batch_axes(leaf, batch_shape):
+            return jnp.broadcast_to(leaf, (rows, *jnp.shape(leaf)))
+        return leaf.reshape(rows, *ones, *leaf.shape[len(ones) :])
+
+    def split_carry(leaf: Array, model: Array, is_batched: bool) -> Array:
+        shape = jnp.shape(model)
+        spread = jnp.broadcast_to(leaf, jnp.shape(leaf) if is_batched else (*batch_shape, *shape))
+        return split(spread) if is_batched else spread.reshape(rows, *shape)
+
+    def join(leaf: Array, is_batched: bool = True) -> Array:
+        return leaf.reshape(*batch_shape, *leaf.shape[1 + len(ones) * is_batched :])
+
+    def run_rows(carry: PyTree, inputs: PyTree, context: Context, run: Run) -> PyTree:
+        leaves, structure = jax.tree.flatten(carry)
+
+        def run_row(
+            row: Array, leaves: PyTree, inputs: PyTree, constants: PyTree, run: Run
+        ) -> PyTree:
+            key = None if context.key is None else jax.random.fold_in(context.key, row)
+            own_context = dataclasses.replace(context, constants=constants, key=key)
+            carry, outputs = advance(structure.unflatten(leaves), inputs, own_context, run)
+            return jax.tree.leaves(carry), outputs
+
+        leaves, outputs = jax.vmap(run_row)(
+            jnp.arange(rows),
+            list(map(split_carry, leaves, models, batched)),
+            *jax.tree.map(split, (inputs, context.constants, run)),
+        )
+        outputs = jax.tree.map(lambda y: join(y, y.ndim > len(ones) + 1), outputs)
+        return structure.unflatten(map(join, leaves, batched)), outputs
+
+    return run_rows

@@ -1,0 +1,39 @@
+"""Type aliases and dtype rules shared by the whole package."""
+
+import functools
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+Array = jax.Array
+PyTree = Any
+Shape = tuple[int, ...]
+Randomness = jax.Array | nnx.Rngs | nnx.RngStream
+Engine = Literal["auto", "reference", "scan", "fused"]
+
+
+def promote(*dtypes: Any) -> np.dtype:
+    """The dtype that holds all of `dtypes`, also where the user asks for strict promotion."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jax.dtypes.canonicalize_dtype(functools.reduce(jnp.promote_types, dtypes))
+
+
+def is_inexact(leaf: Any) -> bool:
+    return jnp.issubdtype(jax.typeof(leaf).dtype, jnp.inexact)
+
+
+def is_static(*sizes: Any) -> bool:
+    """Whether no size is a symbolic dimension of `jax.export`."""
+    return not any(jax.export.is_symbolic_dim(size) for size in sizes)
+
+
+def shapes_of(tree: PyTree) -> str:
+    """A pytree with its leaves' shapes, for error messages."""
+    return str(jax.tree.map(jnp.shape, tree))
+
+
+def structs_of(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)

@@ -1,0 +1,81 @@
+"""A stack of cells that acts as one."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxrnn._context import Context
+from jaxrnn._masking import Run
+from jaxrnn._types import PyTree, shapes_of
+from jaxrnn.cells._base import Cell
+from jaxrnn.cells._foreign import adapt
+
+
+class MultiRNNCell(Cell):
+    """Feeds each cell's output to the next. The carry is a tuple of the cells' carries.
+
+    Over a sequence it runs layer by layer, so each cell keeps its fast engine.
+
+    Example:
+        >>> rngs = nnx.Rngs(0)
+        >>> cells = [jaxrnn.LSTMCell(3, 5, rngs=rngs), jaxrnn.GRUCell(5, 4, rngs=rngs)]
+        >>> carry, outputs = jaxrnn.dynamic_rnn(jaxrnn.MultiRNNCell(cells), jnp.ones((2, 9, 3)))
+        >>> len(carry), outputs.shape
+        (2, (2, 9, 4))
+    """
+
+    def __init__(self, cells: Iterable[Any]) -> None:
+        self.cells = nnx.List(cells)
+        if not self.inner_cells:
+            raise ValueError("MultiRNNCell needs at least one cell.")
+
+    @property
+    def inner_cells(self) -> tuple[Cell, ...]:
+        return tuple(map(adapt, self.cells))
+
+    @property
+    def num_feature_axes(self) -> Any:
+        return self.cells[0].num_feature_axes
+
+    def start(self, inputs: PyTree, context: Context) -> PyTree:
+        cells, carries = self.inner_cells, []
+        for index, cell in enumerate(cells):
+            carries.append(cell.start(inputs, context.child(index)))
+            if index + 1 < len(cells):
+                inputs = cell.output_structs(inputs, context)
+        return tuple(carries)
+
+    def advance(self, carry: PyTree, inputs: PyTree, context: Context) -> tuple[PyTree, PyTree]:
+        carries = self._per_cell(carry)
+        for index, cell in enumerate(self.inner_cells):
+            carries[index], inputs = cell.advance(carries[index], inputs, context.child(index))
+        return _in_sequence_of(carry, carries), inputs
+
+    def advance_sequence(
+        self, carry: PyTree, inputs: PyTree, context: Context, run: Run
+    ) -> tuple[PyTree, PyTree]:
+        carries = self._per_cell(carry)
+        for index, cell in enumerate(self.inner_cells):
+            fresh = None if run.restarts is None else run.fresh_carry[index]
+            carries[index], inputs = cell.advance_sequence(
+                carries[index],
+                inputs,
+                context.child(index),
+                dataclasses.replace(run, fresh_carry=fresh),
+            )
+        return _in_sequence_of(carry, carries), inputs
+
+    def _per_cell(self, carry: PyTree) -> list[PyTree]:
+        if not isinstance(carry, tuple | list) or len(carry) != len(self.cells):
+            raise ValueError(
+                f"A stack of {len(self.cells)} cells needs a tuple with one carry for each, but "
+                f"got {shapes_of(carry)}. Make one with initialize_carry."
+            )
+        return list(carry)
+
+
+def _in_sequence_of(carry: PyTree, parts: list[PyTree]) -> PyTree:
+    return jax.tree.structure(carry, is_leaf=lambda node: node is not carry).unflatten(parts)

@@ -1,0 +1,1 @@
+"""The loops that run a cell over a sequence."""

@@ -1,0 +1,110 @@
+"""The form in which a built-in cell hands its equations to an engine.
+
+A step is an input projection, which is parallel over time, one or two recurrent products, and
+elementwise work. The equations ask a `Products` object for the matrix products, so each engine
+can compute, save or replay them in its own way while the equations exist once.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxrnn._types import Array
+
+State = tuple[Array, ...]
+Gates = tuple[Array, ...]
+
+
+class Affine(NamedTuple):
+    kernel: Array
+    bias: Array | None = None
+
+
+class Weights(NamedTuple):
+    """`recurrent` holds the products inside the loop; `pointwise`, vectors such as peepholes."""
+
+    input: Affine
+    recurrent: dict[str, Affine]
+    pointwise: dict[str, Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Recurrence:
+    """A cell without its weights.
+
+    Attributes:
+        equations: `(state, h, gates, pointwise, products) -> state`. `h` is the last leaf of the
+            state after state dropout, and `gates` is the input projection. The last leaf of the
+            new state is the output. Nonlinear functions may see only the state and what
+            `products` returns.
+        gate_count: How many blocks the input projection has.
+        dtype: Of the operands of products, and of the outputs.
+        state_dtype: Of the state and of all elementwise work.
+    """
+
+    equations: Callable[[State, Array, Gates, dict[str, Array], Products], State]
+    gate_count: int
+    dtype: np.dtype
+    state_dtype: np.dtype
+    precision: Any
+
+    def dot(self, left: Array, right: Array, contract: tuple[int, int] = (-1, 0)) -> Array:
+        axes = ((contract[0] % left.ndim,), (contract[1],))
+        return lax.dot_general(
+            left.astype(self.dtype),
+            right.astype(self.dtype),
+            (axes, ((), ())),
+            precision=self.precision,
+            preferred_element_type=self.state_dtype,
+        )
+
+    def advance(
+        self,
+        weights: Weights,
+        state: State,
+        projected: Sequence[Array],
+        scale: Array | None,
+        products: Products,
+    ) -> State:
+        """One step from the blocks of `inputs @ kernel`; `scale` is the state dropout mask."""
+        h = state[-1] if scale is None else state[-1] * scale
+        gates = add_bias(projected, weights.input.bias)
+        return self.equations(state, h, gates, weights.pointwise, products)
+
+    def step(self, weights: Weights, state: State, inputs: Array, scale: Array | None) -> State:
+        projected = jnp.split(self.dot(inputs, weights.input.kernel), self.gate_count, -1)
+        return self.advance(weights, state, projected, scale, Products(self, weights))
+
+
+class Products:
+    """Computes the recurrent products of one step, and notes what a backward pass would need."""
+
+    def __init__(self, recurrence: Recurrence, weights: Weights) -> None:
+        self.recurrence = recurrence
+        self.weights = weights
+        self.kept: dict[str, Gates] = {}
+
+    def __call__(self, name: str, operand: Array, *addends: Array | None) -> Gates:
+        """The blocks of `operand @ kernel + bias`, one for each addend and with it added."""
+        kernel, bias = self.weights.recurrent[name]
+        blocks = jnp.split(self.recurrence.dot(operand, kernel), len(addends), -1)
+        pairs = zip(add_bias(blocks, bias), addends, strict=True)
+        return self.keep(name, *(block if a is None else block + a for block, a in pairs))
+
+    def keep(self, name: str, *blocks: Array) -> Gates:
+        """Marks blocks of the input projection that enter the equations outside any product."""
+        self.kept[name] = blocks
+        return blocks
+
+
+def add_bias(blocks: Sequence[Array], bias: Array | None) -> Gates:
+    if bias is None:
+        return tuple(blocks)
+    pairs = zip(blocks, jnp.split(bias, len(blocks)), strict=True)
+    return tuple(block + jnp.broadcast_to(part, block.shape) for block, part in pairs)

@@ -1,0 +1,106 @@
+"""The plain `lax.scan` over one step: the definition that faster engines are tested against."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxrnn._masking import Run, first_valid, select, stand_ins, zero_skipped
+from jaxrnn._stateful import Changes, Snapshot
+from jaxrnn._types import Array, PyTree, promote, shapes_of
+
+Step = Callable[[Any, PyTree, PyTree, Array], tuple[PyTree, PyTree]]
+
+
+def masked_scan(
+    step: Step,
+    module: Any,
+    carry: PyTree,
+    inputs: PyTree,
+    run: Run,
+    positions: Array | None = None,
+) -> tuple[PyTree, PyTree]:
+    """Runs `step(module, carry, inputs_t, position) -> (carry, outputs_t)` over time.
+
+    `module`, which may be None, has the state that it changes threaded through the loop.
+    """
+    time_axis = run.batch_ndim
+    snapshot = Snapshot.of(module)
+    by_time = jax.tree.map(
+        lambda leaf: jnp.moveaxis(leaf, time_axis, 0), (inputs, run.mask, run.restarts)
+    )
+    if positions is None:
+        positions = lax.iota(jnp.int32, jax.tree.leaves(by_time)[0].shape[0])
+
+    def call(changes: Changes, carry: PyTree, *rest: PyTree) -> tuple[PyTree, PyTree, Changes]:
+        (new, outputs), changes = snapshot.call(lambda own: step(own, carry, *rest), changes)
+        return in_container_of(carry, new), outputs, changes
+
+    first = jax.tree.map(lambda leaf: leaf[0], (by_time[0], positions))
+    carry, changing = settle(lambda carry: call({}, carry, *first)[::2], carry)
+    fresh = None if run.restarts is None else widen(in_container_of(carry, run.fresh_carry), carry)
+    spare = None if run.mask is None else _spare_operands(carry, fresh, inputs, run)
+
+    def body(state: PyTree, now: PyTree) -> PyTree:
+        (carry, changes), ((inputs, live, restart), position) = state, now
+        start = carry if restart is None else select(restart, fresh, carry)
+        new, outputs, changes = call(changes, *select(live, (start, inputs), spare), position)
+        return (select(live, widen(new, carry), carry), changes), zero_skipped(live, outputs)
+
+    state = carry, {index: widen(snapshot.leaves[index], new) for index, new in changing.items()}
+    (carry, changes), outputs = lax.scan(
+        body, state, (by_time, positions), reverse=run.reverse, unroll=run.unroll or 1
+    )
+    snapshot.write(module, changes)
+    return carry, jax.tree.map(lambda y: jnp.moveaxis(y, 0, min(time_axis, y.ndim - 1)), outputs)
+
+
+def in_container_of(carry: PyTree, new: PyTree) -> PyTree:
+    """`new` with the structure of `carry`: a list, a tuple and an `LSTMState` may stand in."""
+    old_leaves, structure = jax.tree.flatten(carry)
+    new_leaves = jax.tree.leaves(new)
+    if list(map(jnp.shape, old_leaves)) != list(map(jnp.shape, new_leaves)):
+        raise ValueError(
+            f"The step was given a carry of shape {shapes_of(carry)} and returned one of shape "
+            f"{shapes_of(new)}. Pass an initial carry of the shape that the step returns."
+        )
+    return structure.unflatten(new_leaves)
+
+
+def widen(tree: PyTree, other: PyTree) -> PyTree:
+    """The values of `tree`, in types that also hold `other`: dtype, sharding and manual axes."""
+
+    def widen_leaf(leaf: Array, model: Array) -> Array:
+        if jax.typeof(leaf) == jax.typeof(model):
+            return leaf
+        kind, wanted = jax.typeof(leaf), jax.typeof(model)
+        if kind.dtype != wanted.dtype:
+            dtype = promote(kind.dtype, wanted.dtype)
+            if kind.weak_type and jnp.isdtype(wanted.dtype, "real floating"):
+                dtype = wanted.dtype  # A Python number takes the precision of the step.
+            leaf, model = jnp.asarray(leaf).astype(dtype), jnp.asarray(model).astype(dtype)
+        return jnp.where(True, leaf, jnp.zeros_like(model))
+
+    return jax.tree.map(widen_leaf, tree, other)
+
+
+def settle(probe: Callable[[PyTree], tuple[PyTree, Any]], carry: PyTree) -> tuple[PyTree, Any]:
+    """Widens `carry` until `probe(carry) -> (new carry, extra)` keeps its types, as loops need.
+
+    No value of a probe is used, so the compiler removes them.
+    """
+    while True:
+        new, extra = probe(carry)
+        before, carry = jax.tree.map(jax.typeof, carry), widen(carry, new)
+        if before == jax.tree.map(jax.typeof, carry):
+            return carry, extra
+
+
+def _spare_operands(carry: PyTree, fresh: PyTree, inputs: PyTree, run: Run) -> PyTree:
+    """What each row computes on at skipped steps: the operands of its first valid step."""
+    assert run.mask is not None
+    inputs, restart = first_valid(run.mask, (inputs, run.restarts), reverse=run.reverse)
+    start = carry if restart is None else select(restart, fresh, carry)
+    return stand_ins(run.mask.any(-1), (start, inputs))

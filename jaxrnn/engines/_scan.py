@@ -1,0 +1,136 @@
+"""The tuned scan engine: fits a built-in cell's call to the passes, on any mesh and under vmap."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from jaxrnn._masking import Run
+from jaxrnn._types import Array, PyTree
+from jaxrnn.engines._passes import Passes, Rows
+from jaxrnn.engines._program import Program, Target
+from jaxrnn.engines._recurrence import Recurrence, State, Weights
+from jaxrnn.engines._reference import masked_scan
+from jaxrnn.engines._schedule import SMALLEST_SORTED_BATCH, Schedule
+
+
+def tuned_scan(
+    recurrence: Recurrence,
+    weights: Weights,
+    state: State,
+    inputs: Array,
+    scale: Array | None,
+    run: Run,
+) -> tuple[State, Array]:
+    """`(final state, outputs)`. Restarts are from zeros, every built-in cell's initial carry."""
+    rows = Rows(state, inputs.astype(recurrence.dtype), scale, run.mask, run.restarts)
+    scan = functools.partial(_scan, recurrence, run.reverse, run.unroll, run.batch_ndim)
+    sharding = jax.typeof(inputs).sharding
+    if not sharding.mesh.explicit_axes:
+        return scan(weights, rows)
+    # The compiler lays out the passes' many buffers; the results follow the inputs' batch.
+    layout = sharding.update(spec=PartitionSpec(*sharding.spec[: run.batch_ndim]))
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        return jax.sharding.auto_axes(scan, axes=sharding.mesh.explicit_axes, out_sharding=layout)(
+            weights, rows
+        )
+
+
+def _scan(
+    recurrence: Recurrence,
+    reverse: bool,
+    unroll: int | bool | None,
+    batch_ndim: int,
+    weights: Weights,
+    rows: Rows,
+) -> tuple[State, Array]:
+    batch_shape = rows.inputs.shape[:batch_ndim]
+    rows = jax.tree.map(lambda a: a.reshape(math.prod(batch_shape), *a.shape[batch_ndim:]), rows)
+    operands = _vary_alike((weights, rows))
+    ragged = rows.mask is not None and _sorting_pays(rows.inputs)
+
+    def plain(operands: tuple[Weights, Rows]) -> tuple[State, Array]:
+        weights, (state, inputs, scale, mask, restarts) = operands
+
+        def step(_: None, state: State, inputs: Array, time: Array) -> tuple[State, Array]:
+            now = None if scale is None else scale[:, time % scale.shape[1]]
+            state = recurrence.step(weights, state, inputs, now)
+            return state, state[-1].astype(recurrence.dtype)
+
+        zeros = jax.tree.map(jnp.zeros_like, state)
+        return masked_scan(step, None, state, inputs, Run(1, mask, restarts, zeros, reverse))
+
+    def passes(target: Target, operands: tuple[Weights, Rows]) -> tuple[Passes, _RowOrder]:
+        weights, rows = operands
+        order = _RowOrder(rows.mask if ragged else None)
+        schedule = Schedule.choose(target, *rows.inputs.shape[:2], ragged=ragged, unroll=unroll)
+        return Passes(recurrence, schedule, weights, order.sort(rows), reverse), order
+
+    def forward(target: Target, operands: tuple[Weights, Rows], save: bool) -> PyTree:
+        scheduled, order = passes(target, operands)
+        results, saved = scheduled.forward(save)
+        return order.restore(results), saved
+
+    def backward(target: Target, operands: PyTree, saved: PyTree, cotangents: PyTree) -> PyTree:
+        scheduled, order = passes(target, operands)
+        d_weights, *by_row = scheduled.backward(saved, *order.sort(cotangents))
+        no_derivative = jax.tree.map(lambda _: None, operands[1][2:])
+        return d_weights, Rows(*order.restore(by_row), *no_derivative)
+
+    def fold(operands: tuple[Weights, Rows], mapped: tuple[Weights, Rows]) -> PyTree:
+        """Mapping over data alone is running a larger batch."""
+        if any(jax.tree.leaves(mapped[0])):
+            return None
+        axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, mapped[1])
+        rows = jax.vmap(lambda same: same, (axes,))(operands[1])
+        return _scan(recurrence, reverse, unroll, 2, operands[0], rows)
+
+    program = Program(plain, forward, backward, fold) if rows.inputs.size else plain
+    return jax.tree.map(lambda a: a.reshape(*batch_shape, *a.shape[1:]), program(operands))
+
+
+class _RowOrder:
+    """Puts the rows with the most valid steps first; without a mask it leaves them be."""
+
+    def __init__(self, mask: Array | None) -> None:
+        self.order = None if mask is None else jnp.argsort(-mask.sum(1, dtype=jnp.int32))
+
+    def sort(self, tree: PyTree) -> PyTree:
+        return tree if self.order is None else self._take(tree, self.order)
+
+    def restore(self, tree: PyTree) -> PyTree:
+        return tree if self.order is None else self._take(tree, jnp.argsort(self.order))
+
+    @staticmethod
+    def _take(tree: PyTree, rows: Array) -> PyTree:
+        return jax.tree.map(lambda leaf: leaf.at[rows].get(mode="promise_in_bounds"), tree)
+
+
+def _sorting_pays(inputs: Array) -> bool:
+    """Never where the batch might be sharded, since rows would travel between devices.
+
+    `jax.jit(in_shardings=...)` leaves no mark on the types, hence the count of devices. Only the
+    speed depends on this answer.
+    """
+    mesh = jax.typeof(inputs).sharding.mesh
+    local = jax.device_count() == 1 if mesh.empty else mesh.are_all_axes_manual or mesh.size == 1
+    return local and jax.default_backend() == "cpu" and len(inputs) >= SMALLEST_SORTED_BATCH
+
+
+def _vary_alike(tree: PyTree) -> PyTree:
+    """Under `shard_map`, makes all leaves vary over the same axes, so JAX sums the gradients."""
+
+    def varying(leaf: Array) -> frozenset[str]:
+        return jax.typeof(leaf).manual_axis_type.varying
+
+    axes = frozenset().union(*map(varying, jax.tree.leaves(tree)))
+    return jax.tree.map(
+        lambda a: (
+            jax.lax.pcast(a, tuple(axes - varying(a)), to="varying") if axes - varying(a) else a
+        ),
+        tree,
+    )

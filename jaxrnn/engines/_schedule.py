@@ -1,0 +1,153 @@
+"""The order in which the tuned scan visits steps and rows, chosen for each platform.
+
+Time runs in chunks, with one matrix product per chunk for everything that is parallel over time.
+An accelerator wants one chunk, a CPU chunks that stay in its cache. On a CPU a ragged batch is
+also sorted by length, and each chunk computes only the leading rows, a tier, that it needs.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxrnn._types import Array, PyTree
+from jaxrnn.engines._program import Target
+
+_CPU_CHUNK_ROWS = 700  # Steps times batch.
+_CPU_RAGGED_CHUNK_ROWS = 250
+_ACCELERATOR_UNROLL = 8
+SMALLEST_SORTED_BATCH = 8
+
+
+class Chunk(NamedTuple):
+    """A window of `size` steps from `start`, for the first `rows` rows.
+
+    All windows have one size, so the last one overlaps its neighbour by `overlap` steps, which
+    it does not run.
+    """
+
+    start: int | Array
+    size: int
+    overlap: int | Array
+    rows: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    batch: int
+    steps: int
+    chunk_size: int
+    unroll: int | bool
+    tiers: tuple[int, ...]  # Ascending row counts; empty if every chunk runs every row.
+
+    @classmethod
+    def choose(
+        cls, target: Target, batch: int, steps: int, *, ragged: bool, unroll: int | bool | None
+    ) -> Schedule:
+        """`ragged` says that the rows are sorted, the longest first."""
+        if target.platform != "cpu" or unroll is True or (unroll or 1) > 1:
+            return cls(batch, steps, steps, _ACCELERATOR_UNROLL if unroll is None else unroll, ())
+        # Under vmap, a loop whose length depends on the data copies its buffers at each turn.
+        ragged = ragged and not target.mapped
+        rows = _CPU_RAGGED_CHUNK_ROWS if ragged else _CPU_CHUNK_ROWS
+        count = min(steps, max(1, round(steps * batch / rows)))
+        tiers = sorted({math.ceil(batch * eighths / 8) for eighths in (1, 2, 4, 8)})
+        return cls(batch, steps, math.ceil(steps / count), 1, tuple(tiers) if ragged else ())
+
+    @property
+    def chunk_count(self) -> int:
+        return math.ceil(self.steps / self.chunk_size)
+
+    @property
+    def overlaps(self) -> bool:
+        return self.steps % self.chunk_size != 0
+
+    def over_steps(
+        self,
+        chunk: Chunk,
+        visit: Callable[[Array, PyTree], PyTree],
+        state: PyTree,
+        *,
+        descending: bool,
+    ) -> PyTree:
+        """Folds `visit(offset in the window, state)` over the steps of a chunk."""
+
+        def body(turn: Array, state: PyTree) -> PyTree:
+            return visit(chunk.size - 1 + chunk.overlap - turn if descending else turn, state)
+
+        unroll = None if self.overlaps else self.unroll
+        return lax.fori_loop(chunk.overlap, chunk.size, body, state, unroll=unroll)
+
+    def over_chunks(
+        self,
+        visit: Callable[[Chunk, PyTree, PyTree], tuple[PyTree, PyTree]],
+        by_row: PyTree,
+        shared: PyTree,
+        mask: Array | None,
+        *,
+        descending: bool,
+    ) -> tuple[PyTree, PyTree]:
+        """Folds `visit(chunk, by_row, shared)` over the chunks, with `by_row` cut to the tier."""
+        count = self.chunk_count
+
+        def body(rows: int, turn: int | Array, state: PyTree) -> PyTree:
+            first = (count - 1 - turn if descending else turn) * self.chunk_size
+            start = jnp.minimum(first, self.steps - self.chunk_size) if self.overlaps else first
+            overlap = first - start if self.overlaps else 0
+            return visit(Chunk(start, self.chunk_size, overlap, rows), *state)
+
+        if not self.tiers:
+            if count == 1:
+                return body(self.batch, 0, (by_row, shared))
+            return lax.fori_loop(0, count, lambda *a: body(self.batch, *a), (by_row, shared))
+
+        assert mask is not None
+        needed = self._rows_needed(mask, descending)
+
+        def run_tier(smaller: int, rows: int, state: PyTree) -> PyTree:
+            def fits(state: PyTree) -> Array:
+                return (smaller < needed[state[0]]) & (needed[state[0]] <= rows)
+
+            def advance(state: PyTree) -> PyTree:
+                return state[0] + 1, *body(rows, state[0], state[1:])
+
+            turn, by_row, shared = state
+            top = jax.tree.map(lambda leaf: leaf[:rows], by_row)
+            turn, top, shared = lax.while_loop(fits, advance, (turn, top, shared))
+            return turn, jax.tree.map(lambda a, b: put(a, b, 0, 0), by_row, top), shared
+
+        def run_tiers(state: PyTree) -> PyTree:
+            pairs = list(zip((0, *self.tiers), self.tiers, strict=False))
+            # Rows end as time goes on, so in this order one round serves a batch with lengths.
+            for smaller, rows in pairs if descending else reversed(pairs):
+                state = run_tier(smaller, rows, state)
+            turn, *rest = state
+            return lax.while_loop(lambda t: needed[t] == 0, lambda t: t + 1, turn), *rest
+
+        first_turn = jnp.zeros_like(needed, shape=())
+        return lax.while_loop(lambda s: s[0] < count, run_tiers, (first_turn, by_row, shared))[1:]
+
+    def _rows_needed(self, mask: Array, descending: bool) -> Array:
+        """For each turn, how many leading rows hold all its valid steps; then -1 as an end mark."""
+        by_step = jnp.where(mask, jnp.arange(1, self.batch + 1, dtype=jnp.int32)[:, None], 0).max(0)
+        by_chunk = jnp.pad(by_step, (0, -self.steps % self.chunk_size))
+        needed = by_chunk.reshape(self.chunk_count, self.chunk_size).max(1)
+        return jnp.pad(needed[::-1] if descending else needed, (0, 1), constant_values=-1)
+
+
+def get(array: Array, starts: tuple[int | Array, ...], sizes: tuple[int, ...]) -> Array:
+    return lax.dynamic_slice(array, _indices(starts), sizes, allow_negative_indices=False)
+
+
+def put(array: Array, value: Array, *starts: int | Array) -> Array:
+    return lax.dynamic_update_slice(array, value, _indices(starts), allow_negative_indices=False)
+
+
+def _indices(starts: tuple[int | Array, ...]) -> list[Array]:
+    return [lax.convert_element_type(start, jnp.int32) for start in starts]
