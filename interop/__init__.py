@@ -11,10 +11,10 @@ from interop._errors import InteropError, MissingExtraError, UnrecordedError, Un
 _HOMES = {
     "Model": "interop.model",
     "export": "interop._export",
-    "from_cudnn": "interop._from_memory",
-    "from_flax": "interop._from_memory",
+    "from_cudnn": "interop._in_memory",
+    "from_flax": "interop._in_memory",
     "from_keras": "interop._load",
-    "from_torch": "interop._from_memory",
+    "from_torch": "interop._in_memory",
     "load": "interop._load",
     "to_cudnn": "interop._export",
     "to_keras": "interop._export",

@@ -2,12 +2,13 @@
 
 An operation that several nodes call (a shared layer) is one object. Options are JSON values and
 state everything that changes the result, so the same options mean the same function whichever
-Keras wrote the file. Activations are names from `jaxrnn.activations`. Axes count the batch.
+Keras wrote the file. An activation is a name from `jaxrnn.activations`, or the `kind` and
+`options` of a relu or elu operation in a dict. Axes count the batch.
 
 | kind | options | weights |
 |---|---|---|
-| recurrent | return_sequences, return_state, stateful, masked_outputs | in `layer` |
-| model, time_distributed | (time_distributed: passes_mask) | in `inner` |
+| recurrent | return_sequences, return_state, stateful, masked_outputs, unroll | in `layer` |
+| model, time_distributed | (time_distributed: inner_mask) | in `inner` |
 | embedding | mask_zero | embeddings |
 | dense | activation | kernel, bias? |
 | conv | strides, dilation_rate, padding, groups, activation | kernel, bias? |
@@ -18,7 +19,8 @@ Keras wrote the file. Activations are names from `jaxrnn.activations`. Axes coun
 | activation | activation | |
 | relu | max_value, negative_slope, threshold | |
 | elu | alpha | |
-| softmax | axis | |
+| softmax | axis, zero_masked | |
+| attention | score (dot, concat, additive), causal, dropout | scale?, concat_score_weight? |
 | dropout | rate, noise_shape, spatial, noise (plain, alpha, gaussian, additive) | |
 | pool | reduce (max, average), pool_size, strides, padding | |
 | global_pool | reduce, rank, keepdims | |
@@ -36,8 +38,9 @@ Keras wrote the file. Activations are names from `jaxrnn.activations`. Axes coun
 
 `masked_outputs` says what a recurrent layer gives at a masked step: "zeros", the "previous" output
 (zeros before the first), or the "state" h (early Keras). `mask_rule` says how masks combine: "all"
-(Keras 2), "any" (Keras 3), or "skip", where masked values are also left out of the merge. In
-`operands`, None stands for the node's next input and anything else is a constant.
+(before Keras 3.5) or "any", under which multiply, maximum and minimum also leave masked values out.
+With `inner_mask`, the mask that the inner operation makes travels on. In `operands`, None stands
+for the node's next input and anything else is a constant.
 """
 
 from __future__ import annotations
@@ -98,14 +101,19 @@ class Node:
 
     Attributes:
         initial_state: Of a recurrent operation, in the order of its returned states.
-        mask: Takes the place of the mask that travels with the input.
+        masks: One for each input, or none. Each takes the place of the mask on that input.
+        applies_mask: False where the call ignores the mask on its input, as Keras 3's recurrent
+            layers do when they are given an initial state.
+        forwards_masks: Whether `masks` travel on, or only the masks on the inputs.
         training: Fixes the mode of this call, whatever the model's.
     """
 
     operation: Operation
     inputs: tuple[Ref, ...]
     initial_state: tuple[Ref, ...] = ()
-    mask: Ref | None = None
+    masks: tuple[Ref | None, ...] = ()
+    applies_mask: bool = True
+    forwards_masks: bool = True
     training: bool | None = None
 
 

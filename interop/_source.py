@@ -35,6 +35,9 @@ class Description:
         tensors: Every other tensor by name, so that nothing is dropped silently. The weights of
             the graph's operations are among them, as `<operation>/<weight>`.
         skipped: The names of tensors that only training needs (optimiser slots), left unread.
+        refused: Why each recurrent layer that is not in `layers` was left out. Its weights are in
+            `tensors`.
+        notes: Sentences for the user.
         assumptions: Values that came from the user or from the writer's defaults.
     """
 
@@ -43,6 +46,8 @@ class Description:
     graph: Graph | None = None
     tensors: dict[str, np.ndarray] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)
+    refused: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
     assumptions: list[Assumption] = field(default_factory=list)
 
 
