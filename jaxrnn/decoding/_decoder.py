@@ -1,0 +1,146 @@
+"""What greedy decoding, sampling and beam search share: the step from tokens to the next ones."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxrnn._carry import check_carry, place_like_batch
+from jaxrnn._context import Context
+from jaxrnn._masking import select
+from jaxrnn._stateful import Changes, Snapshot, call_compiled
+from jaxrnn._types import Array, PyTree, promote, shapes_of, structs_of
+from jaxrnn.cells._foreign import adapt
+from jaxrnn.control._closures import call_cached, trace
+from jaxrnn.engines._reference import in_container_of, settle, widen
+
+
+class Decoded(NamedTuple):
+    """Generated sequences. From `beam_search`, a beam axis follows the batch axes.
+
+    Attributes:
+        tokens: `[*batch, max_steps]`, without the start token and padded with the end token.
+        lengths: The number of tokens, counting the end token.
+        log_probs: Each sequence's total log-probability under the model, which neither a sampler
+            nor a length penalty changes.
+        finished: False where `max_steps` came before the end token.
+        carry: The carry after the step that gave the last token, which it has not read.
+    """
+
+    tokens: Array
+    lengths: Array
+    log_probs: Array
+    finished: Array
+    carry: PyTree
+
+
+class Decoder:
+    """`embed`, a cell and `project` as one step, inside a compiled program.
+
+    The state that the modules change travels beside the carry, as `changes`.
+    """
+
+    def __init__(self, parts: list[Any], context: Context, end_token: int | None) -> None:
+        self.parts = parts
+        self.snapshot = Snapshot.of(parts)
+        self.context = context
+        self.end_token = end_token
+
+    def start(self, carry: PyTree, tokens: Array) -> tuple[PyTree, Changes, Array]:
+        """The carry and changes in the types that the step keeps, and blank log-probabilities."""
+        embedded, _ = trace(lambda: self.snapshot.call(lambda parts: parts[1](tokens))[0])
+        try:
+            own = adapt(self.parts[0]).start(structs_of(embedded.blank_results()), self.context)
+        except NotImplementedError:
+            if carry is None:
+                raise
+        else:
+            carry = own if carry is None else carry
+            check_carry(carry, own, tokens.shape)
+
+        def probe(carry: PyTree) -> PyTree:
+            traced, _ = trace(self.step, jnp.zeros((), jnp.int32), carry, {}, tokens)
+            new, *rest = traced.blank_results()
+            return new, rest
+
+        carry = place_like_batch(jax.tree.map(jnp.asarray, carry), tokens, tokens.shape)
+        carry, (changed, log_probs) = settle(probe, carry)
+        changes = {i: widen(self.snapshot.leaves[i], new) for i, new in changed.items()}
+        return carry, changes, log_probs
+
+    def step(
+        self, position: Array, carry: PyTree, changes: Changes, tokens: Array
+    ) -> tuple[PyTree, Changes, Array]:
+        """`(carry, changes, log-probabilities of the next token)`."""
+
+        def run(parts: list[Any]) -> tuple[PyTree, Array]:
+            cell, embed, project = parts
+            new, outputs = adapt(cell).advance(carry, embed(tokens), self.context.at(position))
+            return in_container_of(carry, new), project(outputs)
+
+        (new, logits), changes = self.snapshot.call(run, changes)
+        self._check_logits(logits, tokens)
+        logits = logits.astype(promote(logits.dtype, jnp.float32))
+        return widen(new, carry), changes, jax.nn.log_softmax(logits)
+
+    def is_end(self, tokens: Array) -> Array:
+        return jnp.zeros_like(tokens, bool) if self.end_token is None else tokens == self.end_token
+
+    def finish(self, decoded: Decoded, changes: Changes) -> Decoded:
+        """Pads the tokens, and hands the modules the state that they changed."""
+        self.snapshot.write(self.parts, changes)
+        tokens = decoded.tokens
+        written = jax.lax.broadcasted_iota(jnp.int32, tokens.shape, tokens.ndim - 1)
+        padding = jnp.full_like(tokens, self.end_token or 0)
+        return decoded._replace(
+            tokens=select(written < decoded.lengths[..., None], tokens, padding)
+        )
+
+    def _check_logits(self, logits: Array, tokens: Array) -> None:
+        if not hasattr(logits, "shape") or logits.ndim < 1 or logits.shape[:-1] != tokens.shape:
+            raise ValueError(
+                f"project returned shape {shapes_of(logits)}, but tokens of shape {tokens.shape} "
+                "need one array of logits with those axes and then the vocabulary."
+            )
+        if self.end_token is not None and self.end_token >= logits.shape[-1]:
+            raise ValueError(
+                f"end_token is {self.end_token}, but project gives only {logits.shape[-1]} logits. "
+                "Pass end_token=None to decode for max_steps."
+            )
+
+
+def run_search(
+    search: Callable[..., Decoded],
+    parts: list[Any],
+    start_tokens: Any,
+    *arrays: PyTree,
+    end_token: int | None,
+    **options: Hashable,
+) -> Decoded:
+    """`search(parts, start_tokens, *arrays)`, compiled once. `parts` is cell, embed, project."""
+    if not (end_token is None or (isinstance(end_token, numbers.Integral) and end_token >= 0)):
+        raise ValueError(f"end_token must be a Python integer from 0, or None, not {end_token!r}.")
+    tokens = jnp.asarray(start_tokens)
+    if not jnp.issubdtype(tokens.dtype, np.integer):
+        raise ValueError(f"start_tokens must be integers, one for each row, not {tokens.dtype}.")
+    options["end_token"] = None if end_token is None else int(end_token)
+    arguments = (tokens.astype(jnp.int32), *arrays)
+    if (
+        adapt(parts[0]).compilable
+        and all(isinstance(part, nnx.Module) for part in parts)
+        and all(map(jax.extend.core.valid_jaxtype, jax.tree.leaves(arrays)))
+    ):
+        return call_compiled(search, parts, *arguments, **options)
+    snapshot = Snapshot.of(parts)
+    decoded, changes = call_cached(
+        lambda: snapshot.call(lambda own: search(own, *arguments, **options))
+    )
+    snapshot.write(parts, changes)
+    return decoded

@@ -1,0 +1,123 @@
+"""How well a query matches each position of a memory.
+
+A score module has `query_features` and `memory_features`, a method `keys(memory)` for the work
+that is done once, and `__call__(query, keys) -> scores`.
+"""
+
+import jax.numpy as jnp
+from flax import nnx
+from flax.typing import Dtype, PrecisionLike
+
+from jaxrnn._module import Module
+from jaxrnn._types import Array, promote
+from jaxrnn.cells._builtin import checked_size, lecun_normal
+
+
+class _Score(Module):
+    def __init__(
+        self,
+        query_features: int,
+        memory_features: int,
+        dtype: Dtype | None,
+        param_dtype: Dtype,
+        precision: PrecisionLike,
+    ) -> None:
+        self.query_features = checked_size("query_features", query_features)
+        self.memory_features = checked_size("memory_features", memory_features)
+        self.dtype = None if dtype is None else jnp.dtype(dtype)
+        self.param_dtype = jnp.dtype(param_dtype)
+        self.precision = precision
+
+    def _kernel(self, rngs: nnx.Rngs, rows: int, columns: int) -> nnx.Param:
+        return nnx.Param(lecun_normal(rngs.params(), (rows, columns), self.param_dtype))
+
+
+def product(attention: object, subscripts: str, left: Array, right: Array) -> Array:
+    """An einsum in the dtype and precision that a score module asks for, if it does."""
+    dtype = promote(getattr(attention, "dtype", None) or promote(left.dtype, right.dtype))
+    precision = getattr(attention, "precision", None)
+    return jnp.einsum(subscripts, left.astype(dtype), right.astype(dtype), precision=precision)
+
+
+class LuongAttention(_Score):
+    """The multiplicative score of Luong, Pham and Manning (2015), which they call "general".
+
+        score[s] = query . (memory[s] @ W)
+
+    Args:
+        query_features: Width of the wrapped cell's output.
+        memory_features: Width of one position of the memory.
+        dtype, param_dtype, precision: As for the cells. The `AttentionWrapper` follows them.
+        rngs: Draws the initial weights; the module does not keep it.
+
+    Example:
+        >>> attention = jaxrnn.LuongAttention(5, 4, rngs=nnx.Rngs(0))
+        >>> attention(jnp.ones((2, 5)), attention.keys(jnp.ones((2, 9, 4)))).shape
+        (2, 9)
+    """
+
+    def __init__(
+        self,
+        query_features: int,
+        memory_features: int,
+        *,
+        dtype: Dtype | None = None,
+        param_dtype: Dtype = jnp.float32,
+        precision: PrecisionLike = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        super().__init__(query_features, memory_features, dtype, param_dtype, precision)
+        self.memory_kernel = self._kernel(rngs, memory_features, query_features)
+
+    def keys(self, memory: Array) -> Array:
+        return product(self, "...m,mk->...k", memory, self.memory_kernel[...])
+
+    def __call__(self, query: Array, keys: Array) -> Array:
+        return product(self, "...k,...sk->...s", query, keys)
+
+
+class BahdanauAttention(_Score):
+    """The additive score of Bahdanau, Cho and Bengio (2015).
+
+        score[s] = v . tanh(query @ U + memory[s] @ W + b)
+
+    Args:
+        query_features: Width of the wrapped cell's output.
+        memory_features: Width of one position of the memory.
+        hidden_features: Width of `v`.
+        dtype, param_dtype, precision: As for the cells. The `AttentionWrapper` follows them.
+        rngs: Draws the initial weights; the module does not keep it.
+
+    Example:
+        >>> attention = jaxrnn.BahdanauAttention(5, 4, 3, rngs=nnx.Rngs(0))
+        >>> attention(jnp.ones((2, 5)), attention.keys(jnp.ones((2, 9, 4)))).shape
+        (2, 9)
+    """
+
+    def __init__(
+        self,
+        query_features: int,
+        memory_features: int,
+        hidden_features: int,
+        *,
+        dtype: Dtype | None = None,
+        param_dtype: Dtype = jnp.float32,
+        precision: PrecisionLike = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        super().__init__(query_features, memory_features, dtype, param_dtype, precision)
+        self.hidden_features = checked_size("hidden_features", hidden_features)
+        self.memory_kernel = self._kernel(rngs, memory_features, hidden_features)
+        self.query_kernel = self._kernel(rngs, query_features, hidden_features)
+        self.bias = nnx.Param(jnp.zeros(hidden_features, self.param_dtype))
+        self.score_kernel = self._kernel(rngs, hidden_features, 1)
+
+    def keys(self, memory: Array) -> Array:
+        keys = product(self, "...m,mk->...k", memory, self.memory_kernel[...])
+        return keys + jnp.broadcast_to(self.bias[...].astype(keys.dtype), keys.shape)
+
+    def __call__(self, query: Array, keys: Array) -> Array:
+        query = product(self, "...q,qk->...k", query, self.query_kernel[...])
+        dtype = promote(query.dtype, keys.dtype)
+        hidden = jnp.tanh(keys.astype(dtype) + query[..., None, :].astype(dtype))
+        return product(self, "...sk,k->...s", hidden, self.score_kernel[...][:, 0])
