@@ -34,7 +34,7 @@ class Run:
     fresh_carry: PyTree = None
     reverse: bool = static(False)
     engine: Engine = static("auto")
-    unroll: int | bool | None = static(None)
+    unroll: int | None = static(None)
 
 
 def has_batch_axes(leaf: Array, batch_shape: Shape) -> bool:

@@ -19,6 +19,7 @@ from jaxrnn._types import Array
 
 State = tuple[Array, ...]
 Gates = tuple[Array, ...]
+Multiply = Callable[[str, Array], Array]  # (name of a recurrent kernel, operand) -> product
 
 
 class Affine(NamedTuple):
@@ -79,22 +80,24 @@ class Recurrence:
 
     def step(self, weights: Weights, state: State, inputs: Array, scale: Array | None) -> State:
         projected = jnp.split(self.dot(inputs, weights.input.kernel), self.gate_count, -1)
-        return self.advance(weights, state, projected, scale, Products(self, weights))
+        return self.advance(weights, state, projected, scale, self.products(weights))
+
+    def products(self, weights: Weights) -> Products:
+        return Products(weights, lambda name, a: self.dot(a, weights.recurrent[name].kernel))
 
 
 class Products:
     """Computes the recurrent products of one step, and notes what a backward pass would need."""
 
-    def __init__(self, recurrence: Recurrence, weights: Weights) -> None:
-        self.recurrence = recurrence
+    def __init__(self, weights: Weights, multiply: Multiply) -> None:
         self.weights = weights
+        self.multiply = multiply
         self.kept: dict[str, Gates] = {}
 
     def __call__(self, name: str, operand: Array, *addends: Array | None) -> Gates:
         """The blocks of `operand @ kernel + bias`, one for each addend and with it added."""
-        kernel, bias = self.weights.recurrent[name]
-        blocks = jnp.split(self.recurrence.dot(operand, kernel), len(addends), -1)
-        pairs = zip(add_bias(blocks, bias), addends, strict=True)
+        blocks = jnp.split(self.multiply(name, operand), len(addends), -1)
+        pairs = zip(add_bias(blocks, self.weights.recurrent[name].bias), addends, strict=True)
         return self.keep(name, *(block if a is None else block + a for block, a in pairs))
 
     def keep(self, name: str, *blocks: Array) -> Gates:

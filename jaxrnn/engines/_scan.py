@@ -15,7 +15,12 @@ from jaxrnn.engines._passes import Passes, Rows
 from jaxrnn.engines._program import Program, Target
 from jaxrnn.engines._recurrence import Recurrence, State, Weights
 from jaxrnn.engines._reference import masked_scan
-from jaxrnn.engines._schedule import SMALLEST_SORTED_BATCH, Schedule
+from jaxrnn.engines._schedule import Schedule
+from jaxrnn.engines._windows import RowOrder
+
+# Tiers take several times longer to compile, which smaller jobs would never earn back.
+_SMALLEST_SORTED_BATCH = 8
+_FEWEST_SORTED_MULTIPLICATIONS = 50_000_000
 
 
 def tuned_scan(
@@ -43,7 +48,7 @@ def tuned_scan(
 def _scan(
     recurrence: Recurrence,
     reverse: bool,
-    unroll: int | bool | None,
+    unroll: int | None,
     batch_ndim: int,
     weights: Weights,
     rows: Rows,
@@ -51,7 +56,7 @@ def _scan(
     batch_shape = rows.inputs.shape[:batch_ndim]
     rows = jax.tree.map(lambda a: a.reshape(math.prod(batch_shape), *a.shape[batch_ndim:]), rows)
     operands = _vary_alike((weights, rows))
-    ragged = rows.mask is not None and _sorting_pays(rows.inputs)
+    ragged = rows.mask is not None and _sorting_pays(weights, rows.inputs)
 
     def plain(operands: tuple[Weights, Rows]) -> tuple[State, Array]:
         weights, (state, inputs, scale, mask, restarts) = operands
@@ -64,22 +69,24 @@ def _scan(
         zeros = jax.tree.map(jnp.zeros_like, state)
         return masked_scan(step, None, state, inputs, Run(1, mask, restarts, zeros, reverse))
 
-    def passes(target: Target, operands: tuple[Weights, Rows]) -> tuple[Passes, _RowOrder]:
+    def passes(target: Target, operands: tuple[Weights, Rows]) -> Passes:
         weights, rows = operands
-        order = _RowOrder(rows.mask if ragged else None)
-        schedule = Schedule.choose(target, *rows.inputs.shape[:2], ragged=ragged, unroll=unroll)
-        return Passes(recurrence, schedule, weights, order.sort(rows), reverse), order
+        schedule = Schedule.choose(
+            target,
+            *rows.inputs.shape[:2],
+            masked=rows.mask is not None,
+            rows_sorted=ragged,
+            unroll=unroll,
+        )
+        order = RowOrder.by_length(rows.mask) if ragged else RowOrder()
+        return Passes(recurrence, schedule, weights, rows, reverse, order)
 
     def forward(target: Target, operands: tuple[Weights, Rows], save: bool) -> PyTree:
-        scheduled, order = passes(target, operands)
-        results, saved = scheduled.forward(save)
-        return order.restore(results), saved
+        return passes(target, operands).forward(save)
 
     def backward(target: Target, operands: PyTree, saved: PyTree, cotangents: PyTree) -> PyTree:
-        scheduled, order = passes(target, operands)
-        d_weights, *by_row = scheduled.backward(saved, *order.sort(cotangents))
-        no_derivative = jax.tree.map(lambda _: None, operands[1][2:])
-        return d_weights, Rows(*order.restore(by_row), *no_derivative)
+        d_weights, d_state, d_inputs = passes(target, operands).backward(saved, *cotangents)
+        return d_weights, Rows(d_state, d_inputs, None, None, None)
 
     def fold(operands: tuple[Weights, Rows], mapped: tuple[Weights, Rows]) -> PyTree:
         """Mapping over data alone is running a larger batch."""
@@ -93,24 +100,7 @@ def _scan(
     return jax.tree.map(lambda a: a.reshape(*batch_shape, *a.shape[1:]), program(operands))
 
 
-class _RowOrder:
-    """Puts the rows with the most valid steps first; without a mask it leaves them be."""
-
-    def __init__(self, mask: Array | None) -> None:
-        self.order = None if mask is None else jnp.argsort(-mask.sum(1, dtype=jnp.int32))
-
-    def sort(self, tree: PyTree) -> PyTree:
-        return tree if self.order is None else self._take(tree, self.order)
-
-    def restore(self, tree: PyTree) -> PyTree:
-        return tree if self.order is None else self._take(tree, jnp.argsort(self.order))
-
-    @staticmethod
-    def _take(tree: PyTree, rows: Array) -> PyTree:
-        return jax.tree.map(lambda leaf: leaf.at[rows].get(mode="promise_in_bounds"), tree)
-
-
-def _sorting_pays(inputs: Array) -> bool:
+def _sorting_pays(weights: Weights, inputs: Array) -> bool:
     """Never where the batch might be sharded, since rows would travel between devices.
 
     `jax.jit(in_shardings=...)` leaves no mark on the types, hence the count of devices. Only the
@@ -118,7 +108,10 @@ def _sorting_pays(inputs: Array) -> bool:
     """
     mesh = jax.typeof(inputs).sharding.mesh
     local = jax.device_count() == 1 if mesh.empty else mesh.are_all_axes_manual or mesh.size == 1
-    return local and jax.default_backend() == "cpu" and len(inputs) >= SMALLEST_SORTED_BATCH
+    batch, steps, _ = inputs.shape
+    work = batch * steps * sum(leaf.size for leaf in jax.tree.leaves(weights))
+    large = batch >= _SMALLEST_SORTED_BATCH and work >= _FEWEST_SORTED_MULTIPLICATIONS
+    return large and local and jax.default_backend() == "cpu"
 
 
 def _vary_alike(tree: PyTree) -> PyTree:

@@ -1,8 +1,9 @@
 """The order in which the tuned scan visits steps and rows, chosen for each platform.
 
 Time runs in chunks, with one matrix product per chunk for everything that is parallel over time.
-An accelerator wants one chunk, a CPU chunks that stay in its cache. On a CPU a ragged batch is
-also sorted by length, and each chunk computes only the leading rows, a tier, that it needs.
+An accelerator wants one chunk, a CPU chunks that stay in its cache. A CPU also skips the chunks
+that hold no valid step and, if the rows are sorted by length, computes in each of the others only
+the leading rows that it needs, rounded up to one of a few tiers.
 """
 
 from __future__ import annotations
@@ -10,7 +11,6 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,47 +18,49 @@ from jax import lax
 
 from jaxrnn._types import Array, PyTree
 from jaxrnn.engines._program import Target
+from jaxrnn.engines._windows import Chunk, put
 
 _CPU_CHUNK_ROWS = 700  # Steps times batch.
 _CPU_RAGGED_CHUNK_ROWS = 250
+_CPU_RAGGED_CHUNK_STEPS = 16
 _ACCELERATOR_UNROLL = 8
-SMALLEST_SORTED_BATCH = 8
-
-
-class Chunk(NamedTuple):
-    """A window of `size` steps from `start`, for the first `rows` rows.
-
-    All windows have one size, so the last one overlaps its neighbour by `overlap` steps, which
-    it does not run.
-    """
-
-    start: int | Array
-    size: int
-    overlap: int | Array
-    rows: int
 
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
+    on_cpu: bool
     batch: int
     steps: int
     chunk_size: int
-    unroll: int | bool
+    unroll: int
     tiers: tuple[int, ...]  # Ascending row counts; empty if every chunk runs every row.
 
     @classmethod
     def choose(
-        cls, target: Target, batch: int, steps: int, *, ragged: bool, unroll: int | bool | None
+        cls,
+        target: Target,
+        batch: int,
+        steps: int,
+        *,
+        masked: bool,
+        rows_sorted: bool,
+        unroll: int | None,
     ) -> Schedule:
-        """`ragged` says that the rows are sorted, the longest first."""
-        if target.platform != "cpu" or unroll is True or (unroll or 1) > 1:
-            return cls(batch, steps, steps, _ACCELERATOR_UNROLL if unroll is None else unroll, ())
+        on_cpu = target.platform == "cpu"
+        if not on_cpu or (unroll or 1) > 1:
+            unroll = _ACCELERATOR_UNROLL if unroll is None else unroll or 1
+            return cls(on_cpu, batch, steps, steps, unroll, ())
+        size = _CPU_CHUNK_ROWS / batch
+        tiers: tuple[int, ...] = ()
         # Under vmap, a loop whose length depends on the data copies its buffers at each turn.
-        ragged = ragged and not target.mapped
-        rows = _CPU_RAGGED_CHUNK_ROWS if ragged else _CPU_CHUNK_ROWS
-        count = min(steps, max(1, round(steps * batch / rows)))
-        tiers = sorted({math.ceil(batch * eighths / 8) for eighths in (1, 2, 4, 8)})
-        return cls(batch, steps, math.ceil(steps / count), 1, tuple(tiers) if ragged else ())
+        if masked and not target.mapped and steps > _CPU_RAGGED_CHUNK_STEPS:
+            eighths = (1, 2, 4, 6, 8) if rows_sorted else (8,)
+            tiers = tuple(sorted({math.ceil(batch * share / 8) for share in eighths}))
+            size = min(
+                _CPU_RAGGED_CHUNK_ROWS / batch if rows_sorted else size, _CPU_RAGGED_CHUNK_STEPS
+            )
+        count = min(steps, max(1, round(steps / size)))
+        return cls(on_cpu, batch, steps, math.ceil(steps / count), 1, tiers)
 
     @property
     def chunk_count(self) -> int:
@@ -67,6 +69,17 @@ class Schedule:
     @property
     def overlaps(self) -> bool:
         return self.steps % self.chunk_size != 0
+
+    def puts_kernel_first(self, rows: int) -> bool:
+        """Whether to compute `h @ U` as `(U.T @ h.T).T`.
+
+        A CPU product repacks its right operand on every call, so that should be the small one.
+        """
+        return self.on_cpu and rows >= 8 and self.steps >= 8
+
+    def computed_once(self, tree: PyTree) -> PyTree:
+        """On a CPU, keeps XLA from folding a value into its consumers or recomputing it there."""
+        return lax.optimization_barrier(tree) if self.on_cpu else tree
 
     def over_steps(
         self,
@@ -120,7 +133,7 @@ class Schedule:
             turn, by_row, shared = state
             top = jax.tree.map(lambda leaf: leaf[:rows], by_row)
             turn, top, shared = lax.while_loop(fits, advance, (turn, top, shared))
-            return turn, jax.tree.map(lambda a, b: put(a, b, 0, 0), by_row, top), shared
+            return turn, jax.tree.map(lambda a, b: put(a, b, 0), by_row, top), shared
 
         def run_tiers(state: PyTree) -> PyTree:
             pairs = list(zip((0, *self.tiers), self.tiers, strict=False))
@@ -139,15 +152,3 @@ class Schedule:
         by_chunk = jnp.pad(by_step, (0, -self.steps % self.chunk_size))
         needed = by_chunk.reshape(self.chunk_count, self.chunk_size).max(1)
         return jnp.pad(needed[::-1] if descending else needed, (0, 1), constant_values=-1)
-
-
-def get(array: Array, starts: tuple[int | Array, ...], sizes: tuple[int, ...]) -> Array:
-    return lax.dynamic_slice(array, _indices(starts), sizes, allow_negative_indices=False)
-
-
-def put(array: Array, value: Array, *starts: int | Array) -> Array:
-    return lax.dynamic_update_slice(array, value, _indices(starts), allow_negative_indices=False)
-
-
-def _indices(starts: tuple[int | Array, ...]) -> list[Array]:
-    return [lax.convert_element_type(start, jnp.int32) for start in starts]

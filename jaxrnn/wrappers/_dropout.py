@@ -126,9 +126,9 @@ class DropoutWrapper(Wrapper):
 
 def _checked_rate(name: str, rate: Any) -> Any:
     """A number is part of the module's structure; a JAX array is data, so it may change freely."""
-    if isinstance(rate, numbers.Real | np.ndarray | jax.Array) and np.shape(rate) == ():
-        if isinstance(rate, jax.core.Tracer) or 0 <= np.asarray(rate) < 1:
-            return nnx.data(rate) if isinstance(rate, jax.Array) else nnx.static(float(rate))
+    is_number = isinstance(rate, numbers.Real | np.ndarray | jax.Array) and np.shape(rate) == ()
+    if is_number and (isinstance(rate, jax.core.Tracer) or 0 <= np.asarray(rate) < 1):
+        return nnx.data(rate) if isinstance(rate, jax.Array) else nnx.static(float(rate))
     raise ValueError(
         f"{name} must be one number in [0, 1), the probability of dropping, but is {rate!r}. "
         "For TensorFlow's keep_prob pass 1 - keep_prob."

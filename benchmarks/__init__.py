@@ -1,0 +1,1 @@
+"""Times jaxrnn beside its peers. Run `python -m benchmarks --help`."""

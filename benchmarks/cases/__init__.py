@@ -1,0 +1,1 @@
+"""One suite a module; each has a function `cases()` that yields `Case` objects."""
