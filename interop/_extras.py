@@ -12,7 +12,11 @@ from typing import Any
 
 from interop._errors import MissingExtraError
 
-_EXTRAS = {"tensorflow": "tf", "tf_keras": "tf", "keras": "tf", "torch": "torch", "onnx": "onnx"}
+_EXTRAS = {
+    **dict.fromkeys(("tensorflow", "tf_keras", "keras"), "tf"),
+    **dict.fromkeys(("onnx", "onnxruntime"), "onnx"),
+    "torch": "torch",
+}
 
 
 def require(module: str, purpose: str) -> Any:

@@ -20,7 +20,7 @@ Keras wrote the file. An activation is a name from `jaxrnn.activations`, or the 
 | relu | max_value, negative_slope, threshold | |
 | elu | alpha | |
 | softmax | axis, zero_masked | |
-| attention | score (dot, concat, additive), causal, dropout | scale?, concat_score_weight? |
+| attention | score, causal, dropout, zero_masked | scale?, concat_score_weight? |
 | dropout | rate, noise_shape, spatial, noise (plain, alpha, gaussian, additive) | |
 | pool | reduce (max, average), pool_size, strides, padding | |
 | global_pool | reduce, rank, keepdims | |

@@ -1,1 +1,5 @@
-"""Turns descriptions into modules."""
+"""Turns descriptions into modules, and back."""
+
+from interop.model._model import Model
+
+__all__ = ["Model"]

@@ -1,0 +1,128 @@
+"""Describes stored weights, with an architecture or without one."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from interop._errors import InteropError
+from interop._files import check_file
+from interop._limits import check_config
+from interop._source import Description, Hints
+from interop.readers.keras._architecture import MALFORMED, lists_layers, plan_layer
+from interop.readers.keras._assemble import Assembly, unused_name
+from interop.readers.keras._config import decode
+from interop.readers.keras._infer import FoundCell, add_found_layers
+from interop.readers.keras._masks import masks_depend_on_release
+from interop.readers.keras._plan import Plan
+from interop.readers.keras._writer import NEWEST_KERAS2, NEWEST_KERAS3, Writer
+
+
+@dataclass(kw_only=True)
+class Weights:
+    """The weights of one file.
+
+    Attributes:
+        container: The kind of file, for people.
+        bind: Fills in the keys of a model's plan.
+        cells: The recurrent cells that the layout shows without an architecture.
+        writer: None where the file does not record it.
+        ordered: Whether `cells` keeps the order of a stack of different kinds.
+    """
+
+    container: str
+    tensors: dict[str, np.ndarray]
+    bind: Callable[[Plan], None]
+    cells: Sequence[FoundCell] = ()
+    writer: Writer | None = None
+    ordered: bool = True
+
+
+def describe(weights: Weights, config: Mapping[str, Any] | None, hints: Hints) -> Description:
+    """`config` is the file's own architecture, which gives way to one from the user."""
+    writer = weights.writer
+    if hints.architecture is not None:
+        check_file(hints.architecture)
+        check_config(hints.architecture, hints.architecture.stat().st_size)
+        config = decode(hints.architecture.read_bytes(), hints.architecture)
+        if not lists_layers(config):
+            raise InteropError(
+                f"{hints.architecture} lists no layers. Pass the text of model.to_json() for a "
+                "Sequential or Functional model, or leave architecture= out."
+            )
+        writer = _writer_of_json(config, writer)
+    if config is None or not lists_layers(config):
+        return describe_weights(weights, hints)
+    try:
+        return _describe_model(weights, config, writer, hints)
+    except (*MALFORMED, RecursionError) as error:
+        raise InteropError(
+            f"The architecture is not as Keras writes it ({error!r}). Save the model again."
+        ) from error
+
+
+def describe_weights(weights: Weights, hints: Hints) -> Description:
+    writer = weights.writer
+    title = "Keras" if writer is None else writer.title
+    description = Description(format=f"{title} {weights.container}", layers={})
+    names = {}
+    for key, array in weights.tensors.items():
+        # An .h5 file names a weight after its layer, and stores it under that name again.
+        name = re.sub(r"^([^/]+/)\1|:0$", r"\1", key)
+        names[key] = name = unused_name(name, description.tensors)
+        description.tensors[name] = array
+    add_found_layers(description, weights.cells, names, writer, hints, ordered=weights.ordered)
+    if writer is not None and writer.in_tensorflow and writer.version == (2, 2, 4):
+        description.notes.append(
+            "Keras 2.2.4-tf came with TensorFlow 1.13 to 2.1. The default recurrent_activation "
+            "was hard_sigmoid in TensorFlow 1 and is sigmoid in TensorFlow 2."
+        )
+    return description
+
+
+def _writer_of_json(config: Mapping[str, Any], of_weights: Writer | None) -> Writer | None:
+    """The words of an architecture mean what the Keras that wrote the architecture meant."""
+    if "keras_version" in config:
+        backend = of_weights.backend if of_weights else None
+        return Writer.named(config["keras_version"], backend or config.get("backend"))
+    if "module" in config:  # Keras 3 records no version in JSON.
+        return of_weights if of_weights and of_weights.dialect == "keras3" else None
+    return of_weights
+
+
+def _describe_model(
+    weights: Weights, config: Mapping[str, Any], writer: Writer | None, hints: Hints
+) -> Description:
+    if writer is not None:
+        model = plan_layer(config, writer)
+    else:
+        text = repr(config)
+        is_keras3 = "'batch_shape'" in text or "'DTypePolicy'" in text
+        guess = NEWEST_KERAS3 if is_keras3 else NEWEST_KERAS2
+        writer = Writer.named("1.2.2" if "'inner_init'" in text else guess)
+        model = plan_layer(config, writer)
+        if writer.dialect != "keras1" and masks_depend_on_release(model):
+            writer = Writer.named(hints.ask(model.name, "keras_version", guess))
+            model = plan_layer(config, writer)
+    weights.bind(model)
+    assembly = Assembly(weights.tensors, writer, hints, f"{writer.title} {weights.container}")
+    description = assembly.finish(model)
+    # A custom layer may hold recurrent ones. Their options are not recorded, so they are only
+    # asked for when there is nothing else to load, or when the user has offered answers.
+    named = {key for plan in model.walk() if plan.name in description.refused for key in plan.keys}
+    hidden = [cell for cell in weights.cells if cell.keys[0] in assembly.names.keys() - named]
+    if not description.layers or hints.assume_defaults or hints.values:
+        add_found_layers(
+            description, hidden, assembly.names, writer, hints, ordered=weights.ordered
+        )
+    else:
+        for cell in hidden:
+            description.refused[unused_name(cell.layer, description.layers)] = (
+                "it lies inside a custom layer, which does not record its options; "
+                "pass values= or assume_defaults=True to load it too"
+            )
+    return description

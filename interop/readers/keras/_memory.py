@@ -1,0 +1,104 @@
+"""Keras models, layers and cells that are in memory, from Keras 3 or tf_keras."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from interop._description import AnyCell, Layer
+from interop._errors import InteropError, UnsupportedError
+from interop._source import Description, Hints
+from interop.readers.keras._architecture import lists_layers, plan_layer
+from interop.readers.keras._assemble import Assembly
+from interop.readers.keras._config import is_from_keras, plain
+from interop.readers.keras._plan import Plan
+from interop.readers.keras._recurrent import CELLS, RECURRENT, plan_cell
+from interop.readers.keras._writer import NEWEST_KERAS2, Writer
+
+
+def read_object(source: Any) -> Description | Layer | AnyCell:
+    """A description for a model, a layer for a recurrent layer, and a cell for a cell."""
+    package = _package(source)
+    if not source.weights:
+        raise InteropError(f"{source.name!r} has no weights yet. Build it or call it once first.")
+    writer = Writer.named(getattr(package, "__version__", NEWEST_KERAS2), "tensorflow")
+    tensors = {_key(weight): np.array(weight.numpy()) for weight in source.weights}
+    entry = _entry(source, package)
+    if entry["class_name"] in CELLS:
+        try:
+            return plan_cell(entry, writer).make(iter(tensors.values()), {})
+        except UnsupportedError as reason:
+            raise UnsupportedError(f"{source.name!r} cannot be converted: {reason}.") from reason
+    if lists_layers(entry):
+        model = plan_layer(entry, writer)
+        _bind(model, source)
+    else:
+        model = Plan(name=source.name, class_name=type(source).__name__, kind="")
+        model.refuse("it is Python code, which is never run")
+        for layer in dict.fromkeys(_innermost_layers(source)):
+            model.members.append(plan_layer(_entry(layer, package), writer))
+            _bind(model.members[-1], layer)
+    description = Assembly(tensors, writer, Hints(), f"{writer.title} model").finish(model)
+    if entry["class_name"] in RECURRENT and description.layers:
+        return description.layers[source.name]
+    return description
+
+
+def _package(source: Any) -> Any:
+    for base in type(source).__mro__:
+        package = base.__module__.partition(".")[0]
+        if base.__name__ == "Layer" and package in ("keras", "tf_keras"):
+            return sys.modules[package]
+    raise InteropError(
+        f"from_keras takes a Keras model, layer or cell, and got {type(source).__name__}. "
+        "For a file, use interop.load."
+    )
+
+
+def _key(weight: Any) -> str:
+    return f"{id(weight)}/{getattr(weight, 'path', weight.name)}"
+
+
+def _entry(layer: Any, package: Any) -> dict[str, Any]:
+    """The layer as a file would record it; without a config where Keras cannot give one."""
+    entry = {"class_name": type(layer).__name__, "module": type(layer).__module__}
+    if not is_from_keras(entry) and not getattr(layer, "_is_graph_network", False):
+        return {**entry, "name": layer.name}
+    try:
+        if hasattr(layer, "to_json"):
+            return plain(json.loads(layer.to_json()))
+        return plain(package.saving.serialize_keras_object(layer))
+    except (NotImplementedError, TypeError):  # It holds a custom layer without get_config.
+        return {**entry, "module": "custom", "name": layer.name}
+
+
+def _innermost_layers(layer: Any) -> Iterator[Any]:
+    """The recurrent layers in `layer`, and the other layers with weights that hold none."""
+    inner = [
+        one for one in layer._flatten_layers(include_self=False, recursive=False) if one.weights
+    ]
+    if type(layer).__name__ in RECURRENT or not inner:
+        yield layer
+    else:
+        for one in inner:
+            yield from _innermost_layers(one)
+
+
+def _bind(plan: Plan, layer: Any) -> None:
+    if plan.wiring is not None:
+        layers = {one.name: one for one in layer.layers}
+        for member in plan.members:
+            if member.name in layers:
+                _bind(member, layers[member.name])
+    elif plan.members:
+        _bind(plan.members[0], layer.layer)
+    else:
+        directions = ("forward_layer", "backward_layer")
+        parts = [getattr(layer, name) for name in directions if hasattr(layer, name)] or [layer]
+        plan.keys = [_key(weight) for part in parts for weight in part.weights]
+        if not plan.is_opaque and len(plan.keys) != len(plan.slots):
+            plan.refuse("it has other weights than its class has, as under LoRA")
