@@ -1,0 +1,1 @@
+"""Writes descriptions in other frameworks' formats, and runs what was written in them."""

@@ -1,0 +1,6 @@
+"""Builds models of Keras 3 and of Keras 2 (tf_keras) from Keras's own layers alone."""
+
+from interop.writers.keras._graph import build_model
+from interop.writers.keras._target import Keras
+
+__all__ = ["Keras", "build_model"]
