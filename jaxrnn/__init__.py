@@ -14,6 +14,7 @@ from jaxrnn.cells import (
 )
 from jaxrnn.control import LoopResult, scan, switch, while_loop
 from jaxrnn.decoding import Decoded, Sampler, beam_search, decode
+from jaxrnn.persistence import from_config, get_config, load, register, save
 from jaxrnn.wrappers import (
     AttentionState,
     AttentionWrapper,
@@ -50,6 +51,11 @@ __all__ = [
     "bucket_by_length",
     "decode",
     "dynamic_rnn",
+    "from_config",
+    "get_config",
+    "load",
+    "register",
+    "save",
     "scan",
     "switch",
     "while_loop",
