@@ -33,12 +33,12 @@ Keras wrote the file. An activation is a name from `jaxrnn.activations`, or the 
 | pad, crop | widths: a (before, after) pair for each axis between batch and features | |
 | upsample | size | |
 | flatten, identity | | |
-| function | function (its name in `keras.ops`), operands, keywords | |
+| function | function (of `FUNCTIONS`, named as in `keras.ops`), operands, keywords | |
 | unrunnable | class_name, reason | whatever the file holds |
 
 `masked_outputs` says what a recurrent layer gives at a masked step: "zeros", the "previous" output
 (zeros before the first), or the "state" h (early Keras). `mask_rule` says how masks combine: "all"
-(before Keras 3.5) or "any", under which multiply, maximum and minimum also leave masked values out.
+(before Keras 3.4) or "any", under which multiply, maximum and minimum also leave masked values out.
 With `inner_mask`, the mask that the inner operation makes travels on. In `operands`, None stands
 for the node's next input and anything else is a constant.
 """
@@ -54,6 +54,31 @@ import numpy as np
 from interop._description import Layer
 
 Dialect = Literal["keras1", "keras2", "keras3"]
+
+_ELEMENTWISE = ("negative", "absolute", "exp", "log", "sqrt", "square", "logical_not")
+_BINARY = (
+    *("add", "subtract", "multiply", "divide", "power", "maximum", "minimum", "matmul"),
+    *("equal", "not_equal", "greater", "greater_equal", "less", "less_equal"),
+    *("logical_and", "logical_or"),
+)
+_ALONG_AXIS = ("expand_dims", "squeeze", "softmax", "argsort", "concatenate", "stack")
+
+# The number of operands of each function, and the keywords that follow them.
+FUNCTIONS: dict[str, tuple[int, tuple[str, ...]]] = {
+    **dict.fromkeys((*_ELEMENTWISE, "tanh", "sigmoid", "relu"), (1, ())),
+    **dict.fromkeys(_BINARY, (2, ())),
+    **dict.fromkeys(("sum", "mean", "max", "min", "any", "all"), (1, ("axis", "keepdims"))),
+    **dict.fromkeys(_ALONG_AXIS, (1, ("axis",))),
+    **dict.fromkeys(("cast", "convert_to_tensor", "zeros_like", "ones_like"), (1, ("dtype",))),
+    "cumsum": (1, ("axis", "dtype")),
+    "transpose": (1, ("axes",)),
+    "reshape": (1, ("newshape",)),
+    "broadcast_to": (1, ("shape",)),
+    "get_item": (1, ("key",)),
+    "take_along_axis": (2, ("axis",)),
+    "gather": (2, ("axis", "batch_dims")),  # TensorFlow's alone.
+    "where": (3, ()),
+}
 
 
 class Ref(NamedTuple):

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, fields, is_dataclass, replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from interop._graph import Graph, Input, Node, Operation, Ref
@@ -49,7 +50,7 @@ class Blueprint:
             "tensor_names": list(description.tensors),
             "skipped": description.skipped,
             "refused": description.refused,
-            "notes": description.notes,
+            "notes": description.notes + _precision_notes(description),
             "assumptions": [asdict(assumption) for assumption in description.assumptions],
         }
         tensors = {name: one for name, one in description.tensors.items() if name not in parameters}
@@ -82,6 +83,18 @@ def with_operations(graph: Graph, fill: Callable[[Operation], Operation]) -> Gra
         return done.get(part)
 
     return visit(graph)
+
+
+def _precision_notes(description: Description) -> list[str]:
+    if jax.dtypes.canonicalize_dtype(np.float64) == np.float64:
+        return []
+    parts: list[Any] = list(description.layers.values())
+    for part in parts:  # Grows as it goes down to the arrays.
+        if is_dataclass(part) or isinstance(part, tuple):
+            parts.extend(part if isinstance(part, tuple) else _shallow(part).values())
+        elif isinstance(part, np.ndarray) and part.dtype == np.float64:
+            return ["Its float64 weights are held as float32, since JAX's x64 mode is off."]
+    return []
 
 
 def _same(one: np.ndarray, other: np.ndarray) -> bool:
@@ -120,7 +133,7 @@ def _graph_of(config: Any, entries: Mapping[str, Any], made: dict[str, Operation
 
     def node(entry: dict[str, Any]) -> Node:
         tensors = {key: refs(entry[key]) for key in ("inputs", "initial_state", "masks")}
-        return Node(**entry | tensors | {"operation": operation(entry["operation"])})
+        return Node(**{**entry, **tensors, "operation": operation(entry["operation"])})
 
     inputs = tuple(
         Input(one["name"], None if one["shape"] is None else tuple(one["shape"]), one["dtype"])

@@ -6,43 +6,22 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 from flax import nnx
 
+import jaxrnn
 from interop._errors import UnsupportedError
 from interop._graph import Graph, Operation
 from interop._source import Assumption, Description
 from interop.model._blueprint import Blueprint, with_operations
 from interop.model._build import Built, build_layer
+from interop.model._by_name import ByName
 from interop.model._describe import Described, describe_layer
 from interop.model._inputs import input_values, nested
 from interop.model._modules import build_module, fresh_module, weight_of
 from interop.model._run import Run
 from jaxrnn._context import as_key
 from jaxrnn._types import Randomness
-
-
-@jax.tree_util.register_pytree_with_keys_class
-class ByName(dict[str, Any]):
-    """Modules in the file's order. JAX would sort a plain dict, and `nnx.Dict` reserves names."""
-
-    def __init__(self, modules: Any = (), refused: Any = ()) -> None:
-        super().__init__(modules)
-        self._refused = dict(refused)
-
-    def __missing__(self, name: str) -> Any:
-        if name in self._refused:
-            raise KeyError(f"{name!r} was not loaded: {self._refused[name]}. See .tensors.")
-        raise KeyError(f"There is no {name!r}. Choose from {list(self)}.")
-
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
-        children = [(jax.tree_util.DictKey(name), module) for name, module in self.items()]
-        return children, (tuple(self), tuple(self._refused.items()))
-
-    @classmethod
-    def tree_unflatten(cls, static: Any, children: Any) -> ByName:
-        return cls(zip(static[0], children, strict=True), static[1])
 
 
 class Model(nnx.Module):
@@ -76,8 +55,8 @@ class Model(nnx.Module):
         else:
             raise TypeError("Model takes a Description. To open a file, use interop.load.")
         self.deterministic = True
-        self.layers = nnx.data(ByName(layers, self.refused))
-        self.operations = nnx.data(ByName(modules))
+        self.layers = ByName(layers, self.refused)
+        self.operations = ByName(modules)
 
     def constructor_options(self) -> dict[str, Any]:
         """What `jaxrnn.save` records. Lists of pairs keep the order of the names."""
@@ -213,3 +192,6 @@ class Model(nnx.Module):
             )
             raise UnsupportedError(f"The whole model cannot run because of {causes}. {remedy}")
         return graph
+
+
+jaxrnn.register(Model, name="interop.Model")

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from interop._graph import FUNCTIONS
 from interop.model import _merges
 from interop.model._call import Call, Value
 from jaxrnn import activations
@@ -139,6 +140,8 @@ def _crop(call: Call) -> jax.Array:
 
 def _function(call: Call) -> jax.Array:
     name, arrays = call.options["function"], (value.array for value in call.inputs)
+    if name not in FUNCTIONS:  # The name comes from a file, and jax.numpy can also write files.
+        raise ValueError(f"{call.name!r} calls the unknown function {name!r}. Upgrade jaxrnn.")
     operands = [
         next(arrays) if one is None else jnp.asarray(one) if isinstance(one, list) else one
         for one in call.options["operands"]
@@ -152,6 +155,10 @@ def _function(call: Call) -> jax.Array:
     if name in ("concatenate", "stack"):
         return getattr(jnp, name)(operands, **keywords)
     return getattr(jnp, name)(*operands, **keywords)
+
+
+def _cast(x: jax.Array, dtype: str | None = None) -> jax.Array:
+    return x.astype(jax.dtypes.canonicalize_dtype(jnp.dtype(dtype or x.dtype)))
 
 
 def _get_item(x: jax.Array, key: tuple[Any, ...]) -> jax.Array:
@@ -176,7 +183,8 @@ _SPECIAL_FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
     "sigmoid": jax.nn.sigmoid,
     "relu": jax.nn.relu,
     "softmax": jax.nn.softmax,
-    "cast": lambda x, dtype: x.astype(jax.dtypes.canonicalize_dtype(jnp.dtype(dtype))),
+    "cast": _cast,
+    "convert_to_tensor": _cast,
     "reshape": lambda x, newshape: x.reshape(newshape),
     "broadcast_to": _broadcast_to,
     "get_item": _get_item,

@@ -1,4 +1,4 @@
-"""Runs a recurrent layer as Keras does: its order of states and of steps, and its masked outputs."""
+"""Runs a recurrent layer with Keras's order of states and of steps, and its masked outputs."""
 
 from __future__ import annotations
 

@@ -95,7 +95,10 @@ class Run:
         if operation.kind == "recurrent":
             return self._recurrent(call, list(states), mask)
         result = OPERATIONS[operation.kind](call)
-        return [result if isinstance(result, Value) else Value(result, mask)]
+        if not isinstance(result, Value):
+            return [Value(result, mask)]
+        makes_mask = operation.kind in ("embedding", "masking")
+        return [result if makes_mask or operation.keeps_mask else Value(result.array)]
 
     def _recurrent(self, call: Call, states: list[Any], mask: jax.Array | None) -> list[Value]:
         start = self._initial_carries.get(call.name)

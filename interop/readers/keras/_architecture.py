@@ -8,7 +8,7 @@ from typing import Any
 from interop._errors import InteropError, UnsupportedError
 from interop._limits import MAX_NESTING, check_entries
 from interop.readers.keras._config import Options, dtype_policy, is_from_keras
-from interop.readers.keras._functions import function_name
+from interop.readers.keras._functions import function_name, is_function
 from interop.readers.keras._keras1 import upgrade, upgrade_merge
 from interop.readers.keras._layers import LAYERS
 from interop.readers.keras._plan import Plan, owned
@@ -51,7 +51,9 @@ def plan_layer(entry: Mapping[str, Any], writer: Writer, depth: int = 0) -> Plan
     try:
         if not is_from_keras(entry):
             raise UnsupportedError("it is a custom layer")
-        if class_name != "InputLayer":
+        if writer.dialect == "keras3" and _is_operation(entry):
+            plan.kind, plan.options = "function", {"function": function_name(class_name), **config}
+        elif class_name != "InputLayer":
             _translate(plan, Options(config, writer), depth)
     except UnsupportedError as reason:
         plan.refuse(str(reason))
@@ -60,14 +62,18 @@ def plan_layer(entry: Mapping[str, Any], writer: Writer, depth: int = 0) -> Plan
     return plan
 
 
+def _is_operation(entry: Mapping[str, Any]) -> bool:
+    """Whether it is one of `keras.ops`, some of which have the class name of a layer."""
+    if entry.get("module"):
+        return "ops" in entry["module"].split(".")
+    config = entry.get("config") or {}
+    return is_function(entry["class_name"]) and "name" in config and "trainable" not in config
+
+
 def _translate(plan: Plan, config: Options, depth: int) -> None:
     writer = config.writer
     if plan.class_name in _FUNCTION_LAYERS:
         plan.kind, plan.options = "function", {"function": function_name(config["function"])}
-    elif writer.dialect == "keras3" and "trainable" not in config.config:  # Only layers have it.
-        plan.kind = "function"
-        plan.options = {"function": function_name(plan.class_name), **config.config}
-        return
     elif plan.class_name in RECURRENT:
         plan_recurrent(plan, config)
     elif plan.class_name == "TimeDistributed":

@@ -89,11 +89,12 @@ class Assembly:
         if not plan.slots:
             return array
         slot = plan.slots[index]
-        shape = array.shape if slot.shape is None else slot.shape
-        if len(shape) != array.ndim or any(
-            size not in (None, actual) for size, actual in zip(shape, array.shape, strict=True)
-        ):
-            raise misfit(f"the {slot.name} of {plan.name!r} has shape {array.shape}, not {shape}")
+        if self._writer.dialect == "keras1" and array.ndim == 4 and not slot.fits(array.shape):
+            array = array.transpose(2, 3, 1, 0)  # Its first releases put the filters first.
+        if not slot.fits(array.shape):
+            raise misfit(
+                f"the {slot.name} of {plan.name!r} has shape {array.shape}, not {slot.shape}"
+            )
         if array.dtype.kind in "biuOSU":
             raise misfit(f"the {slot.name} of {plan.name!r} holds {array.dtype}, not floats")
         # An .h5 file repeats the weights of a layer in each nested model that shares it.
@@ -155,7 +156,8 @@ class Assembly:
             if backend not in ("tensorflow", "theano", "cntk"):
                 raise InteropError(f"backend is {backend!r}. Give 'tensorflow' or 'theano'.")
         # Theano convolves where the others correlate.
-        return np.flip(kernel, range(kernel.ndim - 2)).copy() if backend == "theano" else kernel
+        window = tuple(range(kernel.ndim - 2))
+        return np.flip(kernel, window).copy() if backend == "theano" else kernel
 
 
 def unused_name(name: str, taken: Any) -> str:

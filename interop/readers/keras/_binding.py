@@ -190,14 +190,19 @@ def _group_names(class_names: Sequence[str], steps: Sequence[int] | None = None)
 def bind_objects(plan: Plan, stored: Trackable) -> None:
     if plan.is_opaque:
         plan.keys = list(dict.fromkeys(_keys_below(stored, set())))
+    present: set[str] = set()
     for slot in plan.slots:
-        holder: Trackable | None = stored
-        for step in (*slot.path, slot.name):
+        holder = stored
+        for step in slot.path:
             name = str(step.position) if isinstance(step, Member) else step
-            holder = holder and holder.children.get(name)
-        if holder is None or holder.key is None:
+            holder = holder.children.get(name, Trackable())
+        keys = {name: child.key for name, child in holder.children.items() if child.key}
+        if slot.name not in keys:
             raise misfit(f"the file has no {slot.name} for {plan.name!r}")
-        plan.keys.append(holder.key)
+        plan.keys.append(keys[slot.name])
+        present.update(keys.values())
+    if extra := present - set(plan.keys):
+        raise misfit(f"{plan.name!r} has no use for {min(extra)}")
     if plan.wiring is not None:
         every, weighted = (_numbered(stored, stem) for stem in ("layer", "layer_with_weights"))
         for member, child in _align(plan.members, every, weighted):

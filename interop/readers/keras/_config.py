@@ -51,6 +51,8 @@ def plain(value: Any) -> Any:
         return value
     if value.get("class_name") in ("__tuple__", "TensorShape", "__numpy__", "__tensor__"):
         return plain(value["items"] if "items" in value else value.get("config", {}).get("value"))
+    if value.get("type") == "ndarray":
+        return value.get("value")
     return {key: plain(item) for key, item in value.items()}
 
 

@@ -17,9 +17,9 @@ from interop.readers.keras._architecture import MALFORMED, lists_layers, plan_la
 from interop.readers.keras._assemble import Assembly, unused_name
 from interop.readers.keras._config import decode
 from interop.readers.keras._infer import FoundCell, add_found_layers
-from interop.readers.keras._masks import masks_depend_on_release
 from interop.readers.keras._plan import Plan
-from interop.readers.keras._writer import NEWEST_KERAS2, NEWEST_KERAS3, Writer
+from interop.readers.keras._release import writer_of
+from interop.readers.keras._writer import Writer
 
 
 @dataclass(kw_only=True)
@@ -44,7 +44,6 @@ class Weights:
 
 def describe(weights: Weights, config: Mapping[str, Any] | None, hints: Hints) -> Description:
     """`config` is the file's own architecture, which gives way to one from the user."""
-    writer = weights.writer
     if hints.architecture is not None:
         check_file(hints.architecture)
         check_config(hints.architecture, hints.architecture.stat().st_size)
@@ -54,18 +53,17 @@ def describe(weights: Weights, config: Mapping[str, Any] | None, hints: Hints) -
                 f"{hints.architecture} lists no layers. Pass the text of model.to_json() for a "
                 "Sequential or Functional model, or leave architecture= out."
             )
-        writer = _writer_of_json(config, writer)
     if config is None or not lists_layers(config):
-        return describe_weights(weights, hints)
+        return _describe_weights(weights, hints)
     try:
-        return _describe_model(weights, config, writer, hints)
+        return _describe_model(weights, config, hints)
     except (*MALFORMED, RecursionError) as error:
         raise InteropError(
             f"The architecture is not as Keras writes it ({error!r}). Save the model again."
         ) from error
 
 
-def describe_weights(weights: Weights, hints: Hints) -> Description:
+def _describe_weights(weights: Weights, hints: Hints) -> Description:
     writer = weights.writer
     title = "Keras" if writer is None else writer.title
     description = Description(format=f"{title} {weights.container}", layers={})
@@ -84,30 +82,11 @@ def describe_weights(weights: Weights, hints: Hints) -> Description:
     return description
 
 
-def _writer_of_json(config: Mapping[str, Any], of_weights: Writer | None) -> Writer | None:
-    """The words of an architecture mean what the Keras that wrote the architecture meant."""
-    if "keras_version" in config:
-        backend = of_weights.backend if of_weights else None
-        return Writer.named(config["keras_version"], backend or config.get("backend"))
-    if "module" in config:  # Keras 3 records no version in JSON.
-        return of_weights if of_weights and of_weights.dialect == "keras3" else None
-    return of_weights
-
-
-def _describe_model(
-    weights: Weights, config: Mapping[str, Any], writer: Writer | None, hints: Hints
-) -> Description:
-    if writer is not None:
-        model = plan_layer(config, writer)
-    else:
-        text = repr(config)
-        is_keras3 = "'batch_shape'" in text or "'DTypePolicy'" in text
-        guess = NEWEST_KERAS3 if is_keras3 else NEWEST_KERAS2
-        writer = Writer.named("1.2.2" if "'inner_init'" in text else guess)
-        model = plan_layer(config, writer)
-        if writer.dialect != "keras1" and masks_depend_on_release(model):
-            writer = Writer.named(hints.ask(model.name, "keras_version", guess))
-            model = plan_layer(config, writer)
+def _describe_model(weights: Weights, config: Mapping[str, Any], hints: Hints) -> Description:
+    writer = weights.writer
+    if writer is None or hints.architecture is not None:
+        writer = writer_of(config, writer, hints)
+    model = plan_layer(config, writer)
     weights.bind(model)
     assembly = Assembly(weights.tensors, writer, hints, f"{writer.title} {weights.container}")
     description = assembly.finish(model)

@@ -6,32 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from interop._errors import UnsupportedError
-from interop._graph import Ref
+from interop._graph import FUNCTIONS, Ref
 
-_ELEMENTWISE = ("negative", "absolute", "exp", "log", "sqrt", "square", "logical_not")
-_BINARY = (
-    *("add", "subtract", "multiply", "divide", "power", "maximum", "minimum", "matmul"),
-    *("equal", "not_equal", "greater", "greater_equal", "less", "less_equal"),
-    *("logical_and", "logical_or"),
-)
-_ALONG_AXIS = ("expand_dims", "squeeze", "softmax", "argsort", "concatenate", "stack")
-
-# The number of operands of each function, and the keywords that follow them.
-FUNCTIONS: dict[str, tuple[int, tuple[str, ...]]] = {
-    **dict.fromkeys((*_ELEMENTWISE, "tanh", "sigmoid", "relu"), (1, ())),
-    **dict.fromkeys(_BINARY, (2, ())),
-    **dict.fromkeys(("sum", "mean", "max", "min", "any", "all"), (1, ("axis", "keepdims"))),
-    **dict.fromkeys(_ALONG_AXIS, (1, ("axis",))),
-    **dict.fromkeys(("cast", "zeros_like", "ones_like"), (1, ("dtype",))),
-    "cumsum": (1, ("axis", "dtype")),
-    "transpose": (1, ("axes",)),
-    "reshape": (1, ("newshape",)),
-    "broadcast_to": (1, ("shape",)),
-    "get_item": (1, ("key",)),
-    "take_along_axis": (2, ("axis",)),
-    "gather": (2, ("axis", "batch_dims")),  # TensorFlow's alone.
-    "where": (3, ()),
-}
 _NAMES = {name.replace("_", ""): name for name in FUNCTIONS} | {
     "truediv": "divide",
     "truedivide": "divide",
@@ -43,6 +19,10 @@ _NAMES = {name.replace("_", ""): name for name in FUNCTIONS} | {
 }
 _TENSORFLOW_KEYWORDS = {"perm": "axes", "slice_spec": "key"}
 _LATER_OPERANDS = ("x1", "x", "x2", "y", "b", "other", "indices")
+
+
+def is_function(class_name: str) -> bool:
+    return class_name.lower() in _NAMES
 
 
 def function_name(written: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -172,10 +173,8 @@ class _Inference:
             if kind == "gru" and bias is not None:
                 options["reset_after"] = bias.ndim == 2
             elif kind == "gru":
-                modern = writer is None or (
-                    writer.in_tensorflow and writer.default_gate == "sigmoid"
-                )
-                options["reset_after"] = self._flag("reset_after", modern)
+                default_after = writer is None or writer.default_reset_after
+                options["reset_after"] = self._flag("reset_after", default_after)
         return keras_cell(kind, kernel, recurrent, bias, **options)
 
     def _ask(self, option: str, default: Any) -> Any:
@@ -215,7 +214,4 @@ def _is_chain(side: list[tuple[Kind, list[np.ndarray]]], ordered: bool) -> bool:
     """Whether these cells, in this order, can only be a stack."""
     if not ordered and len({kind for kind, _ in side}) > 1:
         return False
-    return all(
-        lower[1].shape[0] == upper[0].shape[0]
-        for (_, lower), (_, upper) in zip(side, side[1:], strict=False)
-    )
+    return all(lower[1].shape[0] == upper[0].shape[0] for (_, lower), (_, upper) in pairwise(side))

@@ -111,7 +111,7 @@ def _prelu(config: Options) -> Translation:
 
 def _softmax(config: Options) -> Translation:
     config.ignore("robust_masking")
-    options = {"axis": config["axis"], "zero_masked": config.writer.version >= (3, 15)}
+    options = {"axis": config["axis"], "zero_masked": config.writer.version >= (3, 10)}
     return Translation("softmax", options, keeps_mask=True)
 
 
@@ -143,12 +143,12 @@ def _global_pool(config: Options, reduce: str, rank: int) -> Translation:
 
 def _merge(config: Options, mode: str) -> Translation:
     options = {"mode": mode, "mask_rule": config.writer.mask_rule}
-    return Translation("merge", options, keeps_mask=True)
+    return Translation("merge", options, keeps_mask=config.writer.merges_keep_mask)
 
 
 def _concatenate(config: Options) -> Translation:
     options = {"axis": config["axis"], "mask_rule": config.writer.mask_rule}
-    return Translation("concatenate", options, keeps_mask=True)
+    return Translation("concatenate", options, keeps_mask=config.writer.merges_keep_mask)
 
 
 def _dot(config: Options) -> Translation:
@@ -164,7 +164,8 @@ def _attention(config: Options, score: str | None = None) -> Translation:
         "dropout": config.get("dropout", 0.0),
         "zero_masked": config.writer.version >= (3, 16),
     }
-    return Translation("attention", options, [Slot(name, None) for name in names], keeps_mask=True)
+    slots = [Slot(name, None) for name in names]
+    return Translation("attention", options, slots, config.writer.merges_keep_mask)
 
 
 def _edges(config: Options, kind: str, key: str, rank: int) -> Translation:

@@ -43,7 +43,7 @@ def read_object_graph(
     )
     if hints.architecture is not None or not metadata or (config and lists_layers(config)):
         # Only tf.keras writes this layout, so "hard_sigmoid" is never ambiguous in it.
-        if weights.writer is None and hints.architecture is None:
+        if weights.writer is None:
             weights.writer = Writer.named(NEWEST_KERAS2, "tensorflow")
         description = describe(weights, config, hints)
     else:

@@ -35,6 +35,12 @@ class Slot:
     position: int = 0
     owner: str = ""
 
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        return self.shape is None or (
+            len(shape) == len(self.shape)
+            and all(size in (None, own) for size, own in zip(self.shape, shape, strict=True))
+        )
+
 
 @dataclass(eq=False, kw_only=True)
 class Plan:

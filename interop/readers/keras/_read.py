@@ -15,7 +15,7 @@ from interop._errors import InteropError
 from interop._files import check_file, first_bytes
 from interop._limits import check_bytes, check_config
 from interop._source import Description, Hints
-from interop.readers.keras._binding import bind_lists, bind_paths
+from interop.readers.keras._binding import bind_lists, bind_paths, weight_name
 from interop.readers.keras._config import decode
 from interop.readers.keras._describe import Weights, describe
 from interop.readers.keras._hdf5 import SIGNATURE, Contents, read_hdf5
@@ -69,7 +69,8 @@ def _unpack(path: Path, destination: Path) -> Path:
             entries = [archive.getinfo(folder + name) for name in (_CONFIG, _METADATA, _WEIGHTS)]
             check_config(path, entries[0].file_size + entries[1].file_size)
             check_bytes(path, entries[2].file_size)
-            return [Path(archive.extract(entry, destination)) for entry in entries][0].parent
+            unpacked = [Path(archive.extract(entry, destination)) for entry in entries]
+            return unpacked[0].parent
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise InteropError(
             f"{path} is a truncated or damaged .keras archive ({error}). Download or save it again."
@@ -146,11 +147,15 @@ def _by_lists(
         ]
         for layer in attributes["layer_names"]
     }
+    writer = None
+    if "keras_version" in attributes:
+        writer = Writer.named(attributes["keras_version"], attributes.get("backend"))
+    elif "kernel" not in map(weight_name, tensors):  # Keras 1 put no version beside bare weights.
+        writer = Writer.named("1.2.2")
     return Weights(
         container=".h5" if whole else "weights-only .h5",
         tensors=tensors,
         bind=partial(bind_lists, groups=groups),
         cells=list(cells_in_lists(groups)),
-        # Keras 1 put no version in a file of weights.
-        writer=Writer.named(attributes.get("keras_version", "1.2.2"), attributes.get("backend")),
+        writer=writer,
     )

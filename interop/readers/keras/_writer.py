@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from interop._errors import InteropError
 from interop._graph import Dialect
 
-# Releases whose rules are taken when a file names only the generation.
+# The rules of tf.keras have not changed since TensorFlow 2.0.
 NEWEST_KERAS2 = "2.15.0"
-NEWEST_KERAS3 = "3.16.0"
 
 
 @dataclass(frozen=True)
@@ -20,11 +19,13 @@ class Writer:
     Attributes:
         in_tensorflow: tf.keras or its successors, rather than the multi-backend Keras 1 and 2.
         backend: None where the file does not record it.
+        own_hard_sigmoid: What the user says that "hard_sigmoid" stands for.
     """
 
     version: tuple[int, ...]
     in_tensorflow: bool
     backend: str | None = None
+    own_hard_sigmoid: str | None = None
 
     @classmethod
     def named(cls, version: object, backend: str | None = None) -> Writer:
@@ -47,13 +48,18 @@ class Writer:
 
     @property
     def hard_sigmoid(self) -> str:
-        return "hard_sigmoid_keras3" if self.version >= (3,) else "hard_sigmoid_keras2"
+        usual = "hard_sigmoid_keras3" if self.version >= (3,) else "hard_sigmoid_keras2"
+        return self.own_hard_sigmoid or usual
 
     @property
     def default_gate(self) -> str:
         """The default `recurrent_activation`."""
         changed = (2, 2, 4) if self.in_tensorflow else (2, 3)
         return "sigmoid" if self.version >= changed else "hard_sigmoid"
+
+    @property
+    def default_reset_after(self) -> bool:
+        return self.in_tensorflow and self.default_gate == "sigmoid"
 
     @property
     def has_zero_outputs(self) -> bool:
@@ -67,7 +73,12 @@ class Writer:
 
     @property
     def mask_rule(self) -> str:
-        return "any" if self.version >= (3, 5) else "all"
+        return "any" if self.version >= (3, 4) else "all"
+
+    @property
+    def merges_keep_mask(self) -> bool:
+        """Whether layers with several inputs hand a mask on."""
+        return not (3,) <= self.version < (3, 4)
 
     @property
     def sequences_keep_mask(self) -> bool:
