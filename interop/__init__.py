@@ -19,7 +19,7 @@ _HOMES = {
     "to_cudnn": "interop._export",
     "to_keras": "interop._export",
     "to_torch": "interop._export",
-    "verify": "interop._verify",
+    "verify": "interop.verification",
 }
 
 __all__ = ["InteropError", "MissingExtraError", "UnrecordedError", "UnsupportedError", *_HOMES]

@@ -46,11 +46,14 @@ class Export:
     notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
+        return "\n".join(self.lines())
+
+    def lines(self) -> list[str]:
         line = (
             f"Wrote {self.path} ({TITLES[self.format]}). Largest difference in {self.target}: "
             f"{self.largest_difference:.1e}."
         )
-        return "\n".join([line, *self.notes])
+        return [line, *self.notes]
 
 
 def export(

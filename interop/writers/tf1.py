@@ -47,9 +47,16 @@ class Tf1Graph:
 
     Attributes:
         values: The array for each variable so far, by the variable's name.
+        initial_carry, carry: With `takes_carry`, placeholders for the leaves, and the final ones.
     """
 
-    def __init__(self, lstm_scope: str = "lstm_cell", forget_bias: float | None = None) -> None:
+    def __init__(
+        self,
+        lstm_scope: str = "lstm_cell",
+        forget_bias: float | None = None,
+        *,
+        takes_carry: bool = False,
+    ) -> None:
         if lstm_scope not in LSTM_SCOPES:
             raise InteropError(f"lstm_scope is {lstm_scope!r}. Choose from {list(LSTM_SCOPES)}.")
         self._tf = require("tensorflow", _PURPOSE).compat.v1
@@ -58,13 +65,16 @@ class Tf1Graph:
         self._lstm_scope = lstm_scope
         self._forget_bias = LSTM_SCOPES[lstm_scope] if forget_bias is None else forget_bias
         self._cells: list[tuple[Any, dict[str, np.ndarray]]] = []
+        self._takes_carry = takes_carry
+        self.initial_carry: list[Any] = []
+        self.carry: list[Any] = []
 
     @property
     def values(self) -> dict[str, np.ndarray]:
         return {
-            variable.op.name: arrays[variable.op.name.removeprefix(f"{cell.scope_name}/")]
+            name: arrays[name.removeprefix(f"{cell.scope_name}/")]
             for cell, arrays in self._cells
-            for variable in cell.weights
+            for name in (variable.name.removesuffix(":0") for variable in cell.weights)
         }
 
     def run(self, layer: Layer, inputs: Any, lengths: Any, scope: str | None = None) -> Any:
@@ -77,7 +87,10 @@ class Tf1Graph:
                 _refuse("a layer that only reads backwards")
             cells = tuple(level.cell for level in levels)  # type: ignore[union-attr]
             cell = self._cell(cells[0] if len(cells) == 1 else MultiCell(cells))
-            return self._tf.nn.dynamic_rnn(cell, inputs, scope=scope, **options)[0]
+            options["initial_state"] = self._start(cell, inputs)
+            outputs, final = self._tf.nn.dynamic_rnn(cell, inputs, scope=scope, **options)
+            self.carry += self._tf.nest.flatten(final)
+            return outputs
         if len(levels) == 1:
             return self._both_ways(levels[0], inputs, scope, options)
         with self._tf.variable_scope(scope or "stack_bidirectional_rnn"):
@@ -92,8 +105,22 @@ class Tf1Graph:
         if level.merge != "concat":
             _refuse(f"merge_fn={level.merge!r}")
         cells = self._cell(level.forward), self._cell(level.backward)
-        outputs, _ = self._tf.nn.bidirectional_dynamic_rnn(*cells, inputs, scope=scope, **options)
+        starts = {
+            f"initial_state_{side}": self._start(cell, inputs)
+            for side, cell in zip(("fw", "bw"), cells, strict=True)
+        }
+        both_ways = self._tf.nn.bidirectional_dynamic_rnn
+        outputs, finals = both_ways(*cells, inputs, scope=scope, **starts, **options)
+        self.carry += self._tf.nest.flatten(finals)
         return self._tf.concat(outputs, 2)
+
+    def _start(self, cell: Any, inputs: Any) -> Any:
+        if not self._takes_carry:
+            return None
+        tf = self._tf
+        leaves = [tf.placeholder(inputs.dtype, [None, n]) for n in tf.nest.flatten(cell.state_size)]
+        self.initial_carry += leaves
+        return tf.nest.pack_sequence_as(cell.state_size, leaves)
 
     def _cell(self, wrapped: AnyCell) -> Any:
         cell = without_dropout(wrapped)

@@ -14,7 +14,7 @@ from interop.writers.keras._cells import keras_cell
 from interop.writers.keras._masks import Mask, Value, after_sequence_layer, call_with_mask
 from interop.writers.keras._target import Keras
 
-_MERGE_MODES = {"concat": "concat", "sum": "sum", "mul": "mul", "average": "ave", "pair": None}
+MERGE_MODES = {"concat": "concat", "sum": "sum", "mul": "mul", "average": "ave", "pair": None}
 _FLAGS = ("return_sequences", "return_state", "stateful", "unroll")
 
 
@@ -96,7 +96,7 @@ class RecurrentCalls:
         if self._used == len(self._made):
             self._made.append(self._new_layer(sides, reverse, merge))
         layer, self._used = self._made[self._used], self._used + 1
-        states = [state for side in sides for state in self._initial_states(side)]
+        states = [state for side in sides for state in take_states(side, self._given)]
         arguments = {"initial_state": states} if states else {}
         # Keras 3 overlooks an attached mask when a layer is given states too.
         called = call_with_mask(keras, layer, value, explicit=bool(states), **arguments)
@@ -106,12 +106,6 @@ class RecurrentCalls:
             return [Value(tensor) for tensor in results[:count]]
         attached = after_sequence_layer(keras, value)
         return [Value(tensor, value.mask, attached) for tensor in results[:count]]
-
-    def _initial_states(self, side: AnyCell) -> list[Any]:
-        groups = [list(islice(self._given, state_count(cell))) for cell in cells_of(side)]
-        if not isinstance(without_dropout(side), MultiCell) or not groups[0]:
-            return groups[0]
-        return [group if len(group) > 1 else group[0] for group in groups]
 
     def _new_layer(self, sides: tuple[AnyCell, ...], reverse: bool, merge: str) -> Any:
         keras = self._keras
@@ -127,7 +121,7 @@ class RecurrentCalls:
             forward,
             name=self._name,
             backward_layer=None if alike else backward,
-            merge_mode=_MERGE_MODES[merge],
+            merge_mode=MERGE_MODES[merge],
             trainable=self._flags["trainable"],
         )
         keras.assign(lambda: wrapper.forward_layer.cell, forward_weights)
@@ -173,6 +167,14 @@ class RecurrentCalls:
         op, mask = self._keras.op, value.mask
         swapped = mask and Mask(lambda: op("transpose", mask.tensor, axes=[1, 0]))
         return Value(op("transpose", value.tensor, axes=[1, 0, 2]), swapped)
+
+
+def take_states(side: AnyCell, states: Iterator[Any]) -> list[Any]:
+    """The next states for one direction, nested as Keras wants them."""
+    groups = [list(islice(states, state_count(cell))) for cell in cells_of(side)]
+    if not isinstance(without_dropout(side), MultiCell) or not groups[0]:
+        return groups[0]
+    return [group if len(group) > 1 else group[0] for group in groups]
 
 
 def _function_of(config: Mapping[str, Any]) -> dict[str, Any]:

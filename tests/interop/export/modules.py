@@ -17,7 +17,7 @@ def randomised(module, seed=0):
     state = nnx.state(module, nnx.Param)
     draw = lambda array: jax.numpy.asarray(
         0.5 * rng.standard_normal(array.shape).astype(array.dtype)
-    )  # noqa: E731
+    )
     nnx.update(module, jax.tree.map(draw, state))
     module.eval()
     return module

@@ -99,7 +99,15 @@ def test_lengths_become_an_input_and_the_carry_comes_in_keras_order():
 
 
 def test_flax_cells_and_16_bit_weights_export_in_float32(tmp_path):
-    cell = randomised(nnx.GRUCell(3, 5, param_dtype="bfloat16", rngs=nnx.Rngs(0)))
+    cell = randomised(
+        nnx.GRUCell(
+            3,
+            5,
+            param_dtype="bfloat16",
+            recurrent_kernel_init=nnx.initializers.zeros,
+            rngs=nnx.Rngs(0),
+        )
+    )
     report = interop.export(cell, tmp_path / "model.keras")
     assert "16-bit" in report.notes[0]
     assert_close(interop.load(report.path)(INPUTS, mask=MASK), outputs_of(cell))
@@ -123,7 +131,11 @@ def test_any_named_activation_and_order(make, activation, keep_order):
         (lambda: lstm(activation_fn="hard_sigmoid_keras2"), ".keras", "hard_sigmoid_keras2"),
         (lambda: gru(activation_fn="hard_tanh"), ".h5", "hard_tanh.*Keras 3"),
         (lambda: gru(activation_fn=nnx.gelu), ".keras", "activation_fn.*SavedModel"),
-        (lambda: ResidualWrapper(gru(5), residual_fn=max), ".keras", "residual_fn.*SavedModel"),
+        (
+            lambda: ResidualWrapper(gru(5), residual_fn=lambda x, y: x * y),
+            ".keras",
+            "residual_fn.*SavedModel",
+        ),
     ],
 )
 def test_what_keras_cannot_express_is_refused(make, suffix, message, tmp_path):

@@ -113,8 +113,8 @@ def test_any_other_module_reaches_a_saved_model(tmp_path):
 
     model = randomised(Odd())
     assert "jax2tf" in interop.export(model, tmp_path / "odd").notes[0]
-    serve = tf.saved_model.load(str(tmp_path / "odd")).serve
-    assert_close(serve(TOKENS, LENGTHS), model(TOKENS, LENGTHS))
+    loaded = tf.saved_model.load(str(tmp_path / "odd"))
+    assert_close(loaded.serve(TOKENS, LENGTHS), model(TOKENS, LENGTHS))
 
 
 def test_a_state_dict_loads_into_the_same_model_in_pytorch(tmp_path):

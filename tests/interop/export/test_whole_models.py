@@ -1,0 +1,67 @@
+"""Keras models that were loaded, and go back out to the other generation."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from flax import nnx
+
+import interop
+from tests.interop.keras import architectures
+from tests.interop.keras.helpers import assert_close, keras_of, randomised, run_keras, save
+
+MODELS = Path(__file__).parents[4] / "shared" / "models"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "package", "target"),
+    [
+        (architectures.tagger, "tf_keras", "keras"),
+        (architectures.encoder_decoder, "tf_keras", "keras"),
+        (architectures.nested, "keras", "tf_keras"),
+    ],
+)
+def test_the_other_generation_gives_the_same_outputs(architecture, package, target, tmp_path):
+    source, inputs = architecture(keras_of(package))
+    model = interop.from_keras(randomised(source))
+    path = interop.export(model, tmp_path / ("a.keras" if target == "keras" else "a.h5")).path
+    exported = keras_of(target).models.load_model(path)
+    assert_close(run_keras(exported, inputs), run_keras(source, inputs))
+
+
+def small_model(keras, *more):
+    layers = [keras.Input((4, 3)), keras.layers.SimpleRNN(5, name="rnn"), *more]
+    return randomised(keras.Sequential([*layers, keras.layers.Dense(2, name="head")]))
+
+
+def test_a_fine_tuned_model_is_served_at_any_length(tmp_path):
+    tf = pytest.importorskip("tensorflow")
+    model = interop.from_keras(small_model(keras_of("tf_keras")))
+    for _, parameter in nnx.to_flat_state(nnx.state(model, nnx.Param)):
+        parameter[...] += 0.1
+    loaded = tf.saved_model.load(str(interop.export(model, tmp_path / "saved").path))
+    inputs = np.random.default_rng(0).standard_normal((2, 9, 3)).astype("f4")
+    assert_close(model(inputs), loaded.serve(inputs))
+
+
+@pytest.mark.parametrize("name", ["a.keras", "saved"])
+def test_a_layer_that_cannot_run_is_named(name, tmp_path):
+    keras = keras_of("tf_keras")
+    source = small_model(keras, keras.layers.Lambda(lambda x: 2 * x, name="twice"))
+    model = interop.load(save(source, tmp_path / "source.h5"))
+    with pytest.raises(interop.UnsupportedError, match=r"'twice'.*model\.layers"):
+        interop.export(model, tmp_path / name)
+
+
+def test_a_published_keras_1_model_opens_in_keras_3(tmp_path):
+    folder = MODELS / "keras1-lstm-neural-complete"
+    if not folder.is_dir():
+        pytest.skip("The published models are not here.")
+    entry = json.loads((folder / "source.json").read_text())["load"]["entry"]
+    interop.export(interop.load(folder / entry), tmp_path / "new.keras")
+    model, reference = (
+        keras_of("keras").models.load_model(tmp_path / "new.keras"),
+        np.load(folder / "reference.npz"),
+    )
+    assert_close(reference["model:output0"], run_keras(model, reference["model:input0"]))

@@ -1,0 +1,142 @@
+"""The `jaxrnn` command."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import h5py
+import numpy as np
+import pytest
+
+import interop
+from interop.cli import main
+
+INPUTS = np.random.default_rng(0).standard_normal((2, 4, 3)).astype("f4")
+NAME = "[red]rnn\x1b[2J"
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    """A Keras 2 model with and without its architecture, written without TensorFlow."""
+    monkeypatch.chdir(tmp_path)
+    rng = np.random.default_rng(0)
+    shapes = {"kernel": (3, 15), "recurrent_kernel": (5, 15), "bias": (15,)}
+    options = {"name": "gru", "units": 5, "batch_input_shape": [None, None, 3]}
+    options |= {"activation": "tanh", "recurrent_activation": "hard_sigmoid"}
+    config = {"class_name": "Sequential", "config": [{"class_name": "GRU", "config": options}]}
+    for path, name in (("vieux modèle.h5", "gru"), ("weights.h5", NAME)):
+        with h5py.File(path, "w") as file:
+            file.attrs.update(keras_version="2.1.4", backend="tensorflow", layer_names=[name])
+            if name == "gru":
+                file.attrs["model_config"] = json.dumps(config)
+            group = file.create_group(name)
+            group.attrs["weight_names"] = [f"{name}/{weight}:0" for weight in shapes]
+            for weight, shape in shapes.items():
+                group[f"{name}/{weight}:0"] = rng.normal(0, 0.5, shape).astype("f4")
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments):
+        with mock.patch.dict(os.environ), pytest.raises(SystemExit) as stop:
+            main(list(arguments))
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def without_tensorflow(monkeypatch):
+    for package in ("tensorflow", "tf_keras", "keras"):
+        monkeypatch.setitem(sys.modules, package, None)
+
+
+def test_help_and_inspect_import_neither_jax_nor_tensorflow():
+    program = """
+import sys
+from interop.cli import main
+for arguments in (["--help"], ["inspect", "vieux modèle.h5"]):
+    try:
+        main(arguments)
+    except SystemExit as stop:
+        assert stop.code == 0
+assert not {"jax", "tensorflow", "torch"} & set(sys.modules)
+"""
+    done = subprocess.run(
+        [sys.executable, "-X", "utf8", "-c", program], capture_output=True, check=True
+    )
+    assert b"Exit codes" in done.stdout and b"gate_fn=hard_sigmoid_keras2" in done.stdout
+
+
+def test_inspect_lists_what_is_not_recorded_and_prints_names_as_text(run):
+    code, out, _ = run("inspect", "weights.h5", "--set", "activation=relu")
+    assert code == 0 and "[red]rnn\\x1b[2J" in out and "\x1b" not in out
+    assert "activation_fn=relu" in out and "--assume-defaults" in out
+    summary = json.loads(run("inspect", "weights.h5", "--json")[1])
+    (layer,) = summary["layers"]
+    assert (layer["name"], layer["parameters"], layer["cells"][0]["kind"]) == (NAME, 135, "GRU")
+    assert "recurrent_activation" in {one["option"] for one in summary["assumptions"]}
+
+
+def test_without_tensorflow_convert_works_and_says_that_it_did_not_verify(run, without_tensorflow):
+    code, out, _ = run("convert", "vieux modèle.h5", "new.safetensors")
+    assert code == 0 and "NOT verified" in out and "jaxrnn[tf]" in out
+    expected = interop.load("vieux modèle.h5")(INPUTS)
+    np.testing.assert_array_equal(interop.load("new.safetensors")(INPUTS), expected)
+    for arguments in (("verify", "vieux modèle.h5"), ("convert", "vieux modèle.h5", "new.keras")):
+        code, _, err = run(*arguments)
+        assert code == 4 and "pip install 'jaxrnn[tf]'" in err
+
+
+def test_convert_verifies_and_prints_nothing_of_tensorflows_own():
+    pytest.importorskip("tf_keras")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("TF_")}
+    command = [sys.executable, "-m", "interop.cli", "convert", "vieux modèle.h5", "new.keras"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    assert "Verified" in done.stdout and "Wrote new.keras (Keras 3)" in done.stdout
+    assert all(line.endswith(" ...") for line in done.stderr.splitlines()), done.stderr
+
+
+def test_a_mismatch_exits_with_1_and_writes_nothing(run, monkeypatch):
+    pytest.importorskip("tf_keras")
+    assert run("convert", "vieux modèle.h5", "good.safetensors", "--layer", "gru")[0] == 0
+    monkeypatch.setitem(interop._gates.GATE_ORDERS["keras"], "gru", "rzn")
+    code, out, err = run("convert", "vieux modèle.h5", "bad.safetensors")
+    assert code == 1 and "WRONG" in out and "nothing was written" in err
+    assert not Path("bad.safetensors").exists()
+    assert run("convert", "vieux modèle.h5", "bad.safetensors", "--no-verify")[0] == 0
+    monkeypatch.setitem(interop._gates.GATE_ORDERS["keras"], "gru", "zrn")
+    assert run("verify", "vieux modèle.h5", "good.safetensors")[0] == 0
+    code, out, _ = run("verify", "vieux modèle.h5", "bad.safetensors", "--json")
+    assert code == 1 and json.loads(out)["ok"] is False
+
+
+def test_only_force_replaces_a_file(run):
+    Path("new.safetensors").write_text("mine")
+    arguments = "convert", "weights.h5", "new.safetensors", "--assume-defaults", "--no-verify"
+    code, _, err = run(*arguments)
+    assert code == 3 and "--force" in err and Path("new.safetensors").read_text() == "mine"
+    code, out, _ = run(*arguments, "--force")
+    assert code == 0 and "recurrent_activation='hard_sigmoid'" in out
+    assert list(interop.load("new.safetensors").layers) == [NAME]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected", "message"),
+    [
+        (["inspect", "missing.h5"], 3, "does not exist"),
+        (["inspect", "weights.h5", "--set", "relu"], 2, "NAME=VALUE"),
+        (["convert", "weights.h5"], 2, "Missing argument"),
+        (["convert", "weights.h5", "new.safetensors"], 3, "--assume-defaults"),
+        (["convert", "weights.h5", "new.onnx"], 3, "suffix"),
+        (["convert", "weights.h5", "weights.h5", "--force"], 3, "is the source"),
+        (["convert", "vieux modèle.h5", "a.pt", "--no-verify", "--layer", "x"], 3, "['gru']"),
+    ],
+)
+def test_a_users_error_is_one_message_and_writes_nothing(run, arguments, expected, message):
+    code, out, err = run(*arguments)
+    assert (code, out) == (expected, "") and message in err
+    assert len(list(Path().iterdir())) == 2
