@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxrnn._types import Array, Shape
-from jaxrnn.persistence._devices import as_sharding, decode_placement
+from jaxrnn.persistence._devices import decode_placement
 from jaxrnn.persistence._options import construct
 from jaxrnn.persistence._registry import look_up
-from jaxrnn.wrappers._device import DeviceWrapper
+from jaxrnn.wrappers._device import DeviceWrapper, as_sharding
 
 
 @dataclasses.dataclass

@@ -4,11 +4,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jaxrnn.wrappers._device import _as_sharding as as_sharding
+from jaxrnn.wrappers._device import as_sharding
 
-Placement = jax.Device | Mesh | NamedSharding | SingleDeviceSharding
+Placement = jax.Device | Mesh | Sharding
 
 
 def encode_placement(value: Any) -> dict[str, Any]:
@@ -17,7 +17,7 @@ def encode_placement(value: Any) -> dict[str, Any]:
         return {"kind": "named_sharding", **_encode_mesh(value.mesh), "spec": spec}
     if isinstance(value, Mesh):
         return {"kind": "mesh", **_encode_mesh(value)}
-    if isinstance(value, SingleDeviceSharding):
+    if isinstance(value, Sharding):
         return {"kind": "single_device_sharding", "device": _name(*value.device_set)}
     return {"kind": "device", "device": _name(value)}
 
@@ -26,7 +26,7 @@ def decode_placement(fields: dict[str, Any]) -> Any:
     if fields["kind"] == "device":
         return _device(fields["device"])
     if fields["kind"] == "single_device_sharding":
-        return SingleDeviceSharding(_device(fields["device"]))
+        return as_sharding(fields["device"])
     mesh = Mesh(
         np.array([_device(name) for name in fields["devices"]]).reshape(fields["shape"]),
         tuple(fields["axis_names"]),

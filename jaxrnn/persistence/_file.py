@@ -16,7 +16,6 @@ from jaxrnn._placement import replicated
 from jaxrnn.persistence._atomic import atomic_path
 from jaxrnn.persistence._changes import restore_key_orders
 from jaxrnn.persistence._config import Config, build_weightless, checked_config
-from jaxrnn.persistence._devices import as_sharding
 from jaxrnn.persistence._encode import FileEncoder
 from jaxrnn.persistence._tensors import (
     check_width,
@@ -25,7 +24,7 @@ from jaxrnn.persistence._tensors import (
     stored_shape,
     to_stored,
 )
-from jaxrnn.wrappers._device import DeviceWrapper
+from jaxrnn.wrappers._device import DeviceWrapper, as_sharding
 
 FORMAT_VERSION = 1
 VERSION_KEY = "jaxrnn_format_version"

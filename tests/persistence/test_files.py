@@ -78,7 +78,7 @@ def test_a_damaged_config_is_refused(saved, text):
     ("change", "message"),
     [
         ({"cell.bias": None}, r"'cell\.bias' is absent"),
-        ({"cell.extra": np.ones(2)}, r"'cell\.extra' .* by the config it is absent"),
+        ({"cell.extra": np.ones(2, np.float32)}, r"'cell\.extra' .* by the config it is absent"),
         ({"cell.bias": np.ones(15, np.int32)}, r"'cell\.bias' is a non-float"),
     ],
 )
