@@ -12,6 +12,7 @@ from typing import Any
 
 from interop._errors import MissingExtraError
 
+_LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 _EXTRAS = {
     **dict.fromkeys(("tensorflow", "tf_keras", "keras"), "tf"),
     **dict.fromkeys(("onnx", "onnxruntime"), "onnx"),
@@ -36,12 +37,14 @@ def require(module: str, purpose: str) -> Any:
 
 @contextmanager
 def _without_start_up_logs() -> Iterator[None]:
-    """Hides what TensorFlow's libraries print as they load, unless the user chose a log level."""
-    if "TF_CPP_MIN_LOG_LEVEL" in os.environ:
+    """Hides what TensorFlow's libraries print as they load, unless the user asks for all logs."""
+    # Other levels need not be the user's choice: importing JAX sets this one to 1.
+    level = os.environ.get(_LOG_LEVEL)
+    if level == "0":
         yield
         return
     # Some lines reach the descriptor before the log level is read, so it is redirected too.
-    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    os.environ[_LOG_LEVEL] = "3"
     sys.stderr.flush()
     saved = os.dup(2)
     try:
@@ -52,4 +55,6 @@ def _without_start_up_logs() -> Iterator[None]:
         sys.stderr.flush()
         os.dup2(saved, 2)
         os.close(saved)
-        del os.environ["TF_CPP_MIN_LOG_LEVEL"]
+        del os.environ[_LOG_LEVEL]
+        if level is not None:
+            os.environ[_LOG_LEVEL] = level

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, fields, is_dataclass, replace
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from interop._graph import Graph, Input, Node, Operation, Ref
+from interop._parts import cells_of
 from interop._source import Assumption, Description
 
 
@@ -86,14 +87,9 @@ def with_operations(graph: Graph, fill: Callable[[Operation], Operation]) -> Gra
 
 
 def _precision_notes(description: Description) -> list[str]:
-    if jax.dtypes.canonicalize_dtype(np.float64) == np.float64:
-        return []
-    parts: list[Any] = list(description.layers.values())
-    for part in parts:  # Grows as it goes down to the arrays.
-        if is_dataclass(part) or isinstance(part, tuple):
-            parts.extend(part if isinstance(part, tuple) else _shallow(part).values())
-        elif isinstance(part, np.ndarray) and part.dtype == np.float64:
-            return ["Its float64 weights are held as float32, since JAX's x64 mode is off."]
+    dtypes = {c.kernel.dtype for layer in description.layers.values() for c in cells_of(layer)}
+    if any(jax.dtypes.canonicalize_dtype(dtype) != dtype for dtype in dtypes):
+        return ["Its float64 weights are held as float32, since JAX's x64 mode is off."]
     return []
 
 

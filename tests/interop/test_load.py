@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tracemalloc
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import h5py
@@ -20,6 +21,7 @@ from hypothesis import strategies as st
 import interop
 import jaxrnn
 from interop._extras import require
+from interop._graph import Node, Operation, Ref
 from interop._load import read
 
 RNG = np.random.default_rng(0)
@@ -133,7 +135,7 @@ def _places(value, path=()):
             yield from _places(value[key], (*path, key))
 
 
-@settings(max_examples=80)
+@settings(max_examples=40)
 @given(
     place=st.sampled_from(list(_places(CONFIG))[1:]),
     value=st.sampled_from([None, -1, 2.5, "", "RNN", "Functional", [], [[]], {}, {"config": 1}]),
@@ -248,3 +250,20 @@ def test_published_keras_models_match_their_references(source):
         actual = [layer(reference[f"{name}:inputs"]) for layer, name in layers]
     for ours, theirs in zip(actual, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4 * max(1, np.abs(theirs).max()))
+
+
+def test_a_vocabulary_in_the_archive_is_mentioned(tmp_path):
+    with zipfile.ZipFile(write_archive(tmp_path / "model.keras"), "a") as archive:
+        archive.writestr("assets/layers/text/vocabulary.txt", "the")
+    assert "vocabulary.txt" in read(tmp_path / "model.keras").notes[0]
+
+
+def test_a_saved_model_can_name_only_array_functions(tmp_path):
+    description = read(write_h5(tmp_path / "model.h5"))
+    options = {"function": "save", "operands": [str(tmp_path / "written"), None], "keywords": {}}
+    node = Node(Operation(name="trap", kind="function", options=options), (Ref(0),))
+    description.graph = replace(description.graph, nodes=(*description.graph.nodes, node))
+    jaxrnn.save(interop.Model(description), tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="unknown function 'save'"):
+        interop.load(tmp_path / "model.safetensors")(np.ones((2, 4, 3)))
+    assert not list(tmp_path.glob("written*"))

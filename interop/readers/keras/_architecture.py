@@ -106,5 +106,6 @@ def _plan_model(entry: Mapping[str, Any], writer: Writer, depth: int) -> Plan:
     )
     plan.wiring = wire(plan, config, writer)
     if plan.class_name not in _MODELS or not is_from_keras(entry):
-        plan.refuse("it is a subclass, whose Python code may differ from the layers it records")
+        remedy = "; if it does not, pass values={'overrides_call': False}" * (depth == 0)
+        plan.refuse(f"it is a subclass, which may override call(){remedy}")
     return plan

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from itertools import chain, count
 from typing import Any, cast
 
 import numpy as np
@@ -160,11 +161,9 @@ class Assembly:
         return np.flip(kernel, window).copy() if backend == "theano" else kernel
 
 
-def unused_name(name: str, taken: Any) -> str:
-    candidate, count = name, 1
-    while candidate in taken:
-        candidate, count = f"{name}#{count + 1}", count + 1
-    return candidate
+def unused_name(name: str, taken: Collection[str]) -> str:
+    numbered = (f"{name}#{number}" for number in chain([2], count(len(taken))))
+    return next(candidate for candidate in chain([name], numbered) if candidate not in taken)
 
 
 def _short_names(keys: list[str]) -> list[str]:
@@ -172,7 +171,7 @@ def _short_names(keys: list[str]) -> list[str]:
     paths = [re.sub(r"(:\d+|/\.ATTRIBUTES/VARIABLE_VALUE)$", "", key).split("/") for key in keys]
     while paths and all(len(path) > 1 and path[0] == paths[0][0] for path in paths):
         paths = [path[1:] for path in paths]
-    names: list[str] = []
+    names: dict[str, None] = {}
     for path in paths:
-        names.append(unused_name("/".join(path), names))
-    return names
+        names[unused_name("/".join(path), names)] = None
+    return list(names)

@@ -57,7 +57,9 @@ def describe(weights: Weights, config: Mapping[str, Any] | None, hints: Hints) -
         return _describe_weights(weights, hints)
     try:
         return _describe_model(weights, config, hints)
-    except (*MALFORMED, RecursionError) as error:
+    except InteropError:
+        raise
+    except (*MALFORMED, RecursionError, ValueError) as error:
         raise InteropError(
             f"The architecture is not as Keras writes it ({error!r}). Save the model again."
         ) from error
@@ -87,13 +89,18 @@ def _describe_model(weights: Weights, config: Mapping[str, Any], hints: Hints) -
     if writer is None or hints.architecture is not None:
         writer = writer_of(config, writer, hints)
     model = plan_layer(config, writer)
+    # Most subclasses only change how they train, but the file does not show that.
+    offered = hints.assume_defaults or "overrides_call" in hints.values
+    if model.kind != "model" and offered and not hints.ask(model.name, "overrides_call", False):
+        model.kind = "model"
     weights.bind(model)
     assembly = Assembly(weights.tensors, writer, hints, f"{writer.title} {weights.container}")
     description = assembly.finish(model)
     # A custom layer may hold recurrent ones. Their options are not recorded, so they are only
     # asked for when there is nothing else to load, or when the user has offered answers.
     named = {key for plan in model.walk() if plan.name in description.refused for key in plan.keys}
-    hidden = [cell for cell in weights.cells if cell.keys[0] in assembly.names.keys() - named]
+    unclaimed = assembly.names.keys() - named
+    hidden = [cell for cell in weights.cells if cell.keys[0] in unclaimed]
     if not description.layers or hints.assume_defaults or hints.values:
         add_found_layers(
             description, hidden, assembly.names, writer, hints, ordered=weights.ordered

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from interop._errors import InteropError
-from interop._limits import check_entries, check_tensors
+from interop._limits import MAX_ENTRIES, check_entries, check_tensors
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _ATTRIBUTES = ("model_config", "keras_version", "backend", "layer_names", "weight_names")
@@ -48,7 +48,9 @@ def read_hdf5(path: Path, origin: object, skip: Callable[[str], bool]) -> Conten
                 },
                 skipped,
             )
-    except (OSError, KeyError, RuntimeError, TypeError, UnicodeError) as error:
+    except InteropError:
+        raise
+    except (OSError, KeyError, RuntimeError, SystemError, TypeError, ValueError) as error:
         raise InteropError(
             f"{origin} is a truncated or damaged HDF5 file ({error}). Download or save it again."
         ) from error
@@ -57,11 +59,12 @@ def read_hdf5(path: Path, origin: object, skip: Callable[[str], bool]) -> Conten
 def _walk(file: h5py.File, origin: object) -> Iterator[tuple[str, Any]]:
     links: list[tuple[str, Any]] = []
 
-    def collect(name: str, link: Any) -> None:
+    def collect(name: str, link: Any) -> bool | None:
         links.append((name, link))
-        check_entries(str(origin), len(links))
+        return len(links) > MAX_ENTRIES or None  # Any value but None ends the visit.
 
     file.visititems_links(collect)
+    check_entries(str(origin), len(links))
     yield "", file
     for name, link in links:
         if not isinstance(link, h5py.HardLink):

@@ -46,23 +46,27 @@ def cells_in_lists(groups: Mapping[str, list[str]]) -> Iterator[FoundCell]:
         for key in keys:
             scopes[key.rpartition("/")[0]].append(key)
         for scope, members in scopes.items():
-            for cell in _cells_of_scope(members):
-                owner = re.sub(r"_W(_[iz])?(:0)?$", "", cell[0]) if scope == group else scope
-                parts = owner.split("/")[1:]
-                sides = [part for part in parts if part.startswith(("forward_", "backward_"))]
-                parts = parts[: parts.index(sides[0])] if sides else parts
-                parts = [part for part in parts if not re.search(r"_cells?(_\d+)?$", part)]
-                # A group that holds more than one layer is a nested model.
-                nested = parts and any(not key.startswith(f"{group}/{parts[0]}") for key in keys)
-                nested = nested or (len(parts) > 1 and parts[-1] != group)
-                name = f"{group}/{parts[-1]}" if nested and scope != group else group
-                others = [key for key in members if key not in cell] if scope != group else []
-                backward = bool(sides) and sides[0].startswith("backward_")
-                yield FoundCell(name, cell, backward, _not_of_cells(others))
+            cells = list(_cells_of_scope(members))
+            in_cells = {key for cell in cells for key in cell}
+            others = [key for key in members if key not in in_cells]
+            for cell in cells:
+                if scope != group:
+                    yield _in_scope(scope, cell, others, keys)
+                else:  # Keras 1 has no scopes: a weight's name begins with its layer's.
+                    yield _in_scope(re.sub(r"_W(_[iz])?(:0)?$", "", cell[0]), cell, [], keys)
 
 
-def _not_of_cells(keys: list[str]) -> list[str]:
-    return [key for key in keys if weight_name(key) not in CELL_WEIGHTS]
+def _in_scope(scope: str, cell: list[str], others: list[str], keys: list[str]) -> FoundCell:
+    """Names the cell's layer after its group, and after its scope too within a nested model."""
+    group, *parts = scope.split("/")
+    sides = [part for part in parts if part.startswith(("forward_", "backward_"))]
+    parts = parts[: parts.index(sides[0])] if sides else parts
+    parts = [part for part in parts if not re.search(r"_cells?(_\d+)?$", part)]
+    outermost = re.escape("/".join([group, *parts[:1]]))
+    alone = all(re.match(rf"{outermost}(/|_[WUb])", key) for key in keys)
+    nested = parts and parts[-1] != group and (len(parts) > 1 or not alone)
+    backward = bool(sides) and sides[0].startswith("backward_")
+    return FoundCell(f"{group}/{parts[-1]}" if nested else group, cell, backward, others)
 
 
 def _cells_of_scope(keys: list[str]) -> Iterator[list[str]]:
@@ -79,16 +83,22 @@ def _cells_of_scope(keys: list[str]) -> Iterator[list[str]]:
 
 def cells_in_paths(tensors: Mapping[str, np.ndarray]) -> Iterator[FoundCell]:
     """In the layout of .keras and .weights.h5, where weights are numbered and cells named so."""
-    owners: dict[str, list[str]] = defaultdict(list)
-    for key in tensors:
-        owners[key.rpartition("/vars/")[0]].append(key)
-    for owner, keys in owners.items():
-        keys = sorted(keys, key=lambda key: (len(key), key))
+    weights: dict[str, list[str]] = defaultdict(list)
+    deeper: dict[str, list[str]] = defaultdict(list)
+    for key in sorted(tensors, key=_numerically):
+        owner = key.rpartition("/vars/")[0]
+        weights[owner].append(key)
+        parts = owner.split("/")
+        for length in range(1, len(parts)) if "seed_generator" not in key else ():
+            deeper["/".join(parts[:length])].append(key)
+    for owner, keys in weights.items():
         if "cell" in owner.rpartition("/")[2] and len(keys) > 1:
-            inside = [key for key in tensors if key.startswith(f"{owner}/") and key not in keys]
-            others = keys[3:] + [key for key in inside if "seed_generator" not in key]
-            # Cells of a stack are numbered class by class, which loses the order of a mixed one.
-            yield cell_at(owner.split("/"), keys[:3], others)
+            yield cell_at(owner.split("/"), keys[:3], keys[3:] + deeper[owner])
+
+
+def _numerically(key: str) -> list[str]:
+    """Sorts lstm_cell_2 ahead of lstm_cell_10."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", key)]
 
 
 def cell_at(path: list[str], keys: Sequence[str], others: Sequence[str]) -> FoundCell:
@@ -111,7 +121,8 @@ def add_found_layers(
     """Makes layers from the tensors of `description`, which `names` gives by their keys.
 
     Args:
-        ordered: False where the order of the cells of one layer is known only within each kind.
+        ordered: False where the cells of a stack are numbered class by class, which loses the
+            order of a mixed one.
     """
     by_layer: dict[str, list[FoundCell]] = defaultdict(list)
     for cell in found:

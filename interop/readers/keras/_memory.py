@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from interop._description import AnyCell, Layer
 from interop._errors import InteropError, UnsupportedError
 from interop._source import Description, Hints
 from interop.readers.keras._architecture import lists_layers, plan_layer
-from interop.readers.keras._assemble import Assembly
+from interop.readers.keras._assemble import Assembly, unused_name
 from interop.readers.keras._config import is_from_keras, plain
 from interop.readers.keras._plan import Plan
 from interop.readers.keras._recurrent import CELLS, RECURRENT, plan_cell
@@ -26,7 +26,11 @@ def read_object(source: Any) -> Description | Layer | AnyCell:
     if not source.weights:
         raise InteropError(f"{source.name!r} has no weights yet. Build it or call it once first.")
     writer = Writer.named(getattr(package, "__version__", NEWEST_KERAS2), "tensorflow")
-    tensors = {_key(weight): np.array(weight.numpy()) for weight in source.weights}
+    tensors: dict[str, np.ndarray] = {}
+    keys: dict[int, str] = {}
+    for weight in _variables(source):
+        keys[id(weight)] = key = unused_name(getattr(weight, "path", weight.name), tensors)
+        tensors[key] = np.array(weight.numpy())
     entry = _entry(source, package)
     if entry["class_name"] in CELLS:
         try:
@@ -35,13 +39,13 @@ def read_object(source: Any) -> Description | Layer | AnyCell:
             raise UnsupportedError(f"{source.name!r} cannot be converted: {reason}.") from reason
     if lists_layers(entry):
         model = plan_layer(entry, writer)
-        _bind(model, source)
+        _bind(model, source, keys)
     else:
         model = Plan(name=source.name, class_name=type(source).__name__, kind="")
         model.refuse("it is Python code, which is never run")
         for layer in dict.fromkeys(_innermost_layers(source)):
             model.members.append(plan_layer(_entry(layer, package), writer))
-            _bind(model.members[-1], layer)
+            _bind(model.members[-1], layer, keys)
     description = Assembly(tensors, writer, Hints(), f"{writer.title} model").finish(model)
     if entry["class_name"] in RECURRENT and description.layers:
         return description.layers[source.name]
@@ -59,18 +63,22 @@ def _package(source: Any) -> Any:
     )
 
 
-def _key(weight: Any) -> str:
-    return f"{id(weight)}/{getattr(weight, 'path', weight.name)}"
+def _variables(layer: Any) -> list[Any]:
+    """Its weights, without the lookup tables that tf_keras lists among them."""
+    return [weight for weight in layer.weights if hasattr(weight, "numpy")]
 
 
 def _entry(layer: Any, package: Any) -> dict[str, Any]:
     """The layer as a file would record it; without a config where Keras cannot give one."""
     entry = {"class_name": type(layer).__name__, "module": type(layer).__module__}
-    if not is_from_keras(entry) and not getattr(layer, "_is_graph_network", False):
+    # A subclass of a Functional or Sequential model that leaves `call` alone computes the same.
+    inherited = type(layer).call.__qualname__ in ("Functional.call", "Sequential.call")
+    if not is_from_keras(entry) and not inherited:
         return {**entry, "name": layer.name}
     try:
-        if hasattr(layer, "to_json"):
-            return plain(json.loads(layer.to_json()))
+        if inherited:
+            own = {"class_name": type(layer).call.__qualname__.partition(".")[0], "module": None}
+            return plain(json.loads(layer.to_json())) | own
         return plain(package.saving.serialize_keras_object(layer))
     except (NotImplementedError, TypeError):  # It holds a custom layer without get_config.
         return {**entry, "module": "custom", "name": layer.name}
@@ -88,17 +96,17 @@ def _innermost_layers(layer: Any) -> Iterator[Any]:
             yield from _innermost_layers(one)
 
 
-def _bind(plan: Plan, layer: Any) -> None:
+def _bind(plan: Plan, layer: Any, keys: Mapping[int, str]) -> None:
     if plan.wiring is not None:
         layers = {one.name: one for one in layer.layers}
         for member in plan.members:
             if member.name in layers:
-                _bind(member, layers[member.name])
+                _bind(member, layers[member.name], keys)
     elif plan.members:
-        _bind(plan.members[0], layer.layer)
+        _bind(plan.members[0], layer.layer, keys)
     else:
         directions = ("forward_layer", "backward_layer")
         parts = [getattr(layer, name) for name in directions if hasattr(layer, name)] or [layer]
-        plan.keys = [_key(weight) for part in parts for weight in part.weights]
+        plan.keys = [keys[id(weight)] for part in parts for weight in _variables(part)]
         if not plan.is_opaque and len(plan.keys) != len(plan.slots):
             plan.refuse("it has other weights than its class has, as under LoRA")

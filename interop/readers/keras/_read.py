@@ -23,6 +23,7 @@ from interop.readers.keras._infer import cells_in_lists, cells_in_paths
 from interop.readers.keras._writer import Writer
 
 _CONFIG, _METADATA, _WEIGHTS = "config.json", "metadata.json", "model.weights.h5"
+_ARCHIVE_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
 _TRAINING_ONLY = re.compile(
     r"(optimizer(_weights)?|_?metrics|_?compiled?_(loss|metrics)|_?loss_tracker)/"
 )
@@ -39,17 +40,30 @@ def recognises(path: Path) -> bool:
     try:
         with zipfile.ZipFile(path) as archive:
             return _folder_in(archive) is not None
-    except zipfile.BadZipFile:  # Cut short; the first entry's header still says what it was.
+    except _ARCHIVE_ERRORS:  # Cut short; the first entry's header still says what it was.
         return any(name.encode() in start for name in (_METADATA, _CONFIG))
 
 
 def read(path: Path, hints: Hints) -> Description:
     if path.is_dir():
-        return _read_folder(path, path, hints)
+        description = _read_folder(path, path, hints)
+        assets = [one.relative_to(path).as_posix() for one in path.glob("assets/**/*.*")]
+        return _with_assets(description, assets)
     if first_bytes(path).startswith(SIGNATURE):
         return _read_hdf5(path, hints)
     with tempfile.TemporaryDirectory() as folder:
-        return _read_folder(_unpack(path, Path(folder)), path, hints)
+        description = _read_folder(_unpack(path, Path(folder)), path, hints)
+    with zipfile.ZipFile(path) as archive:
+        assets = [name for name in archive.namelist() if re.search(r"(^|/)assets/.*[^/]$", name)]
+    return _with_assets(description, assets)
+
+
+def _with_assets(description: Description, assets: list[str]) -> Description:
+    if assets:
+        description.notes.append(
+            f"These files in it, such as vocabularies, are not read: {assets}."
+        )
+    return description
 
 
 def _folder_in(archive: zipfile.ZipFile) -> str | None:
@@ -71,7 +85,9 @@ def _unpack(path: Path, destination: Path) -> Path:
             check_bytes(path, entries[2].file_size)
             unpacked = [Path(archive.extract(entry, destination)) for entry in entries]
             return unpacked[0].parent
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+    except InteropError:
+        raise
+    except _ARCHIVE_ERRORS as error:
         raise InteropError(
             f"{path} is a truncated or damaged .keras archive ({error}). Download or save it again."
         ) from error

@@ -11,7 +11,8 @@ from interop.readers.keras._config import activation_name
 from interop.readers.keras._recurrent import RECURRENT
 from interop.readers.keras._writer import NEWEST_KERAS2, Writer
 
-_TAKE_MASKS = (*RECURRENT, "TimeDistributed", "GlobalAveragePooling1D")
+_TAKE_MASKS: tuple[str, ...] = (*RECURRENT, "TimeDistributed", "GlobalAveragePooling1D", "Softmax")
+_TAKE_MASKS += ("Attention", "AdditiveAttention")
 _JOIN_MASKS = ("Add", "Subtract", "Multiply", "Average", "Maximum", "Minimum", "Concatenate")
 
 

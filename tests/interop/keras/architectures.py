@@ -66,7 +66,8 @@ def encoder_decoder(k):
     _, h, c = encoder(embed(source), initial_state=[start, layers.Activation("tanh")(start)])
     decoder = layers.LSTM(5, return_sequences=True, return_state=True)
     outputs = decoder(embed(target), initial_state=[h, c])
-    model = k.Model([source, target, start], [layers.Dense(2)(outputs[0]), *outputs[1:]])
+    scores = layers.TimeDistributed(layers.Dense(2))(outputs[0])
+    model = k.Model([source, target, start], [scores, *outputs[1:]])
     return model, [tokens(), tokens(1, OTHER_VALID), vectors(5)]
 
 

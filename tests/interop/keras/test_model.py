@@ -80,6 +80,20 @@ def test_plain_calls_match_keras_and_compile_once(source, model, caplog):
     assert model.frozen == ["head"]
 
 
+def test_exports_for_accelerators_with_free_batch_and_time(model):
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, time"), jnp.int32)
+    exported = jax.export.export(jax.jit(lambda x: model(x)), platforms=["cuda", "tpu"])(shape)
+    assert [str(size) for size in exported.out_avals[0].shape] == ["batch", "2"]
+
+
+def test_config_builds_the_same_model_with_new_weights(model):
+    fresh = jaxrnn.from_config(jaxrnn.get_config(model), rngs=nnx.Rngs(1))
+    assert fresh.blueprint == model.blueprint
+    kernel = fresh.tensors["head/kernel"]
+    assert kernel.any()
+    assert not np.allclose(kernel, model.tensors["head/kernel"])
+
+
 def test_fine_tuning_drops_out_and_reaches_the_description(model):
     before = model.describe()
     model.train()

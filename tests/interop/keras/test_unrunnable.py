@@ -145,3 +145,19 @@ def test_training_objects_do_not_block_a_load(package, tmp_path):
         assert found.tensors == {}
         assert len(found.skipped) >= 6
         np.testing.assert_array_equal(found.layers[rnn.name].cell.kernel, rnn.get_weights()[0])
+
+
+def test_functional_subclass_runs_once_its_call_is_vouched_for(tmp_path):
+    keras = keras_of("keras")
+
+    class OwnTraining(keras.Model):
+        def train_step(self, data):
+            return {}
+
+    x = keras.Input((STEPS, FEATURES))
+    source = randomised(OwnTraining(x, keras.layers.SimpleRNN(2)(x)))
+    path = save(source, tmp_path / "model.keras")
+    with pytest.raises(interop.UnsupportedError, match="overrides_call"):
+        interop.load(path)(sequences())
+    for model in (interop.load(path, values={"overrides_call": False}), interop.from_keras(source)):
+        assert_close(model(sequences()), source(sequences()))
