@@ -116,8 +116,8 @@ class _Column:
         )
         if self.padding.dtype.kind in "iub" and self.padding != pad_value:
             raise ValueError(
-                f"pad_value={pad_value} does not fit a leaf of {self.padding.dtype}. Give each leaf "
-                "its own, in the structure of an example."
+                f"pad_value={pad_value} does not fit a leaf of {self.padding.dtype}. Give each "
+                "leaf its own, in the structure of an example."
             )
 
     def gather(self, rows: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:

@@ -18,8 +18,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from jaxrnn._tracing import Traced, trace
 from jaxrnn._types import Array, PyTree
-from jaxrnn.control._closures import Traced, trace
 from jaxrnn.control._lockstep import anyone
 from jaxrnn.engines._reference import settle, widen
 

@@ -5,13 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jaxrnn._carry import place_like_batch
 from jaxrnn._layout import Layout
-from jaxrnn._masking import Run, restarts_of, select
-from jaxrnn._types import Array, PyTree, is_inexact, is_static, shapes_of
-from jaxrnn.control._closures import call_cached, trace
+from jaxrnn._masking import Run, inert_if_unused, place_like_batch, restarts_of
+from jaxrnn._tracing import trace
+from jaxrnn._types import Array, PyTree, is_static, shapes_of
+from jaxrnn.control._cache import call_cached
 from jaxrnn.control._examples import as_batch, returning_pair
 from jaxrnn.control._lockstep import anyone
 from jaxrnn.engines._reference import masked_scan
@@ -76,12 +75,10 @@ def scan(
 
 
 def _run(step: Callable[..., PyTree], init: PyTree, xs: PyTree, run: Run) -> tuple[PyTree, PyTree]:
-    def loop() -> tuple[PyTree, PyTree]:
+    def loop(init: PyTree, xs: PyTree, run: Run) -> tuple[PyTree, PyTree]:
         return masked_scan(lambda _, carry, x, __: step(carry, x), None, init, xs, run)
 
     if run.mask is None:
-        return loop()
-    # With no valid step at all there is nothing safe to compute on, so gradients are cut instead.
-    traced, closure = trace(loop)
-    some = anyone(run.mask)
-    return traced([select(some, a, lax.stop_gradient(a)) if is_inexact(a) else a for a in closure])
+        return loop(init, xs, run)
+    traced, closure = trace(loop, init, xs, run)
+    return traced(inert_if_unused(anyone(run.mask), closure), init, xs, run)

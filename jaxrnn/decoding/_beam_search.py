@@ -111,9 +111,11 @@ def _search(
     max_steps: int,
     width: int,
 ) -> Decoded:
-    decoder, batch_shape = Decoder(parts, context, end_token), start_tokens.shape
-    carry, changes, blank = decoder.start(carry, start_tokens)
-    beams = _Beams(batch_shape, width)
+    decoder = Decoder(
+        parts, context, end_token, rows=start_tokens.size * width, max_steps=max_steps
+    )
+    blank, carry, changes = decoder.start(carry, start_tokens)
+    beams = _Beams(start_tokens.shape, width)
     zeros = beams.spread(jnp.zeros_like(start_tokens))
     slots = zeros + lax.broadcasted_iota(jnp.int32, zeros.shape, beams.axis)
     empty = beams.spread(blank[..., 0] - jnp.inf)

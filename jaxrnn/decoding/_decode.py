@@ -88,13 +88,13 @@ def _decode(
     end_token: int | None,
     max_steps: int,
 ) -> Decoded:
-    decoder = Decoder(parts, context, end_token)
-    carry, changes, blank = decoder.start(carry, start_tokens)
+    decoder = Decoder(parts, context, end_token, rows=start_tokens.size, max_steps=max_steps)
+    blank, carry, changes = decoder.start(carry, start_tokens)
     key = context.child("sample").own_key()
 
     def choose(position: Array, log_probs: Array) -> Array:
         if sample is None or key is None:
-            return lax.argmax(log_probs, log_probs.ndim - 1, jnp.int32)
+            return _likeliest(log_probs)
         own_key = jax.random.fold_in(key, position)
         # Under shard_map, the shards would otherwise draw the same numbers for their rows.
         if axes := tuple(sorted(jax.typeof(start_tokens).manual_axis_type.varying)):
@@ -122,3 +122,9 @@ def _decode(
         step, jnp.ones_like(start_tokens, bool), state, max_steps=max_steps
     )
     return decoder.finish(Decoded(tokens, lengths, total, ~live, carry), changes)
+
+
+def _likeliest(log_probs: Array) -> Array:
+    """`argmax` as two plain reductions, which a CPU runs faster than one over pairs."""
+    tokens = lax.broadcasted_iota(jnp.int32, log_probs.shape, log_probs.ndim - 1)
+    return jnp.where(log_probs < log_probs.max(-1, keepdims=True), tokens.shape[-1], tokens).min(-1)

@@ -12,14 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxrnn._carry import check_carry, place_like_batch
+from jaxrnn._carry import check_carry
 from jaxrnn._context import Context
-from jaxrnn._masking import select
+from jaxrnn._masking import place_like_batch, select
 from jaxrnn._stateful import Changes, Snapshot, call_compiled
+from jaxrnn._tracing import trace
 from jaxrnn._types import Array, PyTree, promote, shapes_of, structs_of
 from jaxrnn.cells._foreign import adapt
-from jaxrnn.control._closures import call_cached, trace
-from jaxrnn.engines._reference import in_container_of, settle, widen
+from jaxrnn.control._cache import call_cached
+from jaxrnn.decoding._tabulated import tabulate
+from jaxrnn.engines._reference import in_container_of, loop_state, widen
 
 
 class Decoded(NamedTuple):
@@ -47,17 +49,27 @@ class Decoder:
     The state that the modules change travels beside the carry, as `changes`.
     """
 
-    def __init__(self, parts: list[Any], context: Context, end_token: int | None) -> None:
-        self.parts = parts
-        self.snapshot = Snapshot.of(parts)
+    def __init__(
+        self,
+        parts: list[Any],
+        context: Context,
+        end_token: int | None,
+        *,
+        rows: int,
+        max_steps: int,
+    ) -> None:
+        self.cell, self.embed, project = parts
+        tabulated = tabulate(self.cell, self.embed, rows=rows, max_steps=max_steps)
+        self.parts = parts if tabulated is None else [tabulated, jnp.asarray, project]
+        self.snapshot = Snapshot.of(self.parts)
         self.context = context
         self.end_token = end_token
 
-    def start(self, carry: PyTree, tokens: Array) -> tuple[PyTree, Changes, Array]:
-        """The carry and changes in the types that the step keeps, and blank log-probabilities."""
-        embedded, _ = trace(lambda: self.snapshot.call(lambda parts: parts[1](tokens))[0])
+    def start(self, carry: PyTree, tokens: Array) -> tuple[Array, PyTree, Changes]:
+        """Blank log-probabilities, and the carry and changes in the types that the step keeps."""
+        embedded, _ = trace(lambda: Snapshot.of(self.embed).call(lambda embed: embed(tokens))[0])
         try:
-            own = adapt(self.parts[0]).start(structs_of(embedded.blank_results()), self.context)
+            own = adapt(self.cell).start(structs_of(embedded.blank_results()), self.context)
         except NotImplementedError:
             if carry is None:
                 raise
@@ -65,15 +77,11 @@ class Decoder:
             carry = own if carry is None else carry
             check_carry(carry, own, tokens.shape)
 
-        def probe(carry: PyTree) -> PyTree:
-            traced, _ = trace(self.step, jnp.zeros((), jnp.int32), carry, {}, tokens)
-            new, *rest = traced.blank_results()
-            return new, rest
+        def probe(state: tuple[PyTree, Changes]) -> PyTree:
+            return trace(self.step, jnp.zeros((), jnp.int32), *state, tokens)[0].blank_results()
 
         carry = place_like_batch(jax.tree.map(jnp.asarray, carry), tokens, tokens.shape)
-        carry, (changed, log_probs) = settle(probe, carry)
-        changes = {i: widen(self.snapshot.leaves[i], new) for i, new in changed.items()}
-        return carry, changes, log_probs
+        return probe((carry, {}))[2], *loop_state(lambda s: probe(s)[:2], carry, self.snapshot)
 
     def step(
         self, position: Array, carry: PyTree, changes: Changes, tokens: Array
