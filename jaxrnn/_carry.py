@@ -1,11 +1,11 @@
-"""Prepares the carry that a sequence starts from."""
+"""Checks the carry that a sequence starts from."""
 
 from __future__ import annotations
 
 import jax
 import jax.numpy as jnp
 
-from jaxrnn._masking import align, has_batch_axes
+from jaxrnn._masking import has_batch_axes
 from jaxrnn._types import Array, PyTree, Shape, shapes_of
 
 
@@ -23,18 +23,3 @@ def check_carry(given: PyTree, own: PyTree, batch_shape: Shape) -> None:
             f"initial_carry has shape {shapes_of(given)}, but the cell needs {shapes_of(own)} "
             "for these inputs. Make one with cell.initialize_carry."
         )
-
-
-def place_like_batch(carry: PyTree, inputs: PyTree, batch_shape: Shape) -> PyTree:
-    """Gives the carry the sharding of the inputs' batch, where types record it."""
-    leaf = jax.tree.leaves(inputs)[0]
-    if jax.typeof(leaf).sharding.mesh.empty:
-        return carry
-    nowhere = jnp.zeros_like(leaf, bool).any(tuple(range(len(batch_shape), leaf.ndim)))
-
-    def place(part: Array) -> Array:
-        if not has_batch_axes(part, batch_shape):
-            return part
-        return jnp.where(align(nowhere, part), jnp.zeros_like(part), part)
-
-    return jax.tree.map(place, carry)

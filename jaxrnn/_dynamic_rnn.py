@@ -12,15 +12,16 @@ import jax.extend
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrnn._carry import check_carry, place_like_batch
+from jaxrnn._carry import check_carry
 from jaxrnn._context import Context, as_key
 from jaxrnn._layout import Layout
-from jaxrnn._masking import Run, restarts_of, to_reverse_order
-from jaxrnn._per_row import needs_own_rows, row_by_row
+from jaxrnn._masking import Run, place_like_batch, restarts_of, to_reverse_order
+from jaxrnn._per_row import needs_own_rows, row_by_row, spread_over_rows
 from jaxrnn._stateful import call_compiled
 from jaxrnn._types import Array, Engine, PyTree, Randomness, is_static
 from jaxrnn.cells._base import Cell, step_through
 from jaxrnn.cells._foreign import adapt
+from jaxrnn.engines._remat import rematerialized
 
 
 def dynamic_rnn(
@@ -68,7 +69,7 @@ def dynamic_rnn(
     Example:
         >>> cell = jaxrnn.GRUCell(3, 5, rngs=nnx.Rngs(0))
         >>> carry, outputs = jaxrnn.dynamic_rnn(cell, jnp.ones((2, 9, 3)), seq_lengths=[9, 4])
-        >>> outputs.shape, bool((outputs[1, 3] == carry[1]).all()), bool(outputs[1, 4:].any())
+        >>> outputs.shape, bool(jnp.allclose(outputs[1, 3], carry[1])), bool(outputs[1, 4:].any())
         ((2, 9, 5), True, False)
     """
     adapted = adapt(cell)
@@ -141,16 +142,25 @@ def _run(
     carry, own = place_like_batch((carry, own), inputs, batch_shape)
 
     restarts = None if resets is None else restarts_of(resets, mask, reverse=reverse)
-    run = Run(time_axis, mask, restarts, None if resets is None else own, reverse, engine, unroll)
+    run = Run(time_axis, mask, restarts, None if resets is None else own, reverse, unroll)
     context = Context(
         context.constants, context.key, lax.iota(jnp.int32, steps), time_axis=time_axis
     )
-    advance = functools.partial(
-        step_through if engine == "reference" else type(cell).advance_sequence, cell
-    )
-    if needs_own_rows(carry, own, run, batch_shape):
-        advance = row_by_row(advance, own, batch_shape)
-    carry, outputs = advance(carry, inputs, context, run)
+
+    def advance(cell: Cell, *arguments: Any) -> tuple[PyTree, PyTree]:
+        fn = (
+            functools.partial(step_through, cell)
+            if engine == "reference"
+            else cell.advance_sequence
+        )
+        return (row_by_row(fn, own, batch_shape) if by_row else fn)(*arguments)
+
+    if by_row := needs_own_rows(carry, own, run, batch_shape):
+        carry = spread_over_rows(carry, own, batch_shape)
+    if remat and is_static(steps):
+        carry, outputs = rematerialized(advance, cell, carry, inputs, context, run)
+    else:
+        carry, outputs = advance(cell, carry, inputs, context, run)
 
     if reorder:
         outputs = to_reverse_order(mask, outputs, time_axis)

@@ -20,6 +20,7 @@ from jaxrnn._types import Array, Engine, PyTree, Randomness, shapes_of
 from jaxrnn.cells._foreign import adapt
 
 Merge = Literal["concat", "sum", "mul", "average", "pair"] | Callable[[Array, Array], Array]
+Options = dict[str, Any]  # Those of `CallOptions` that were given, and `time_major`.
 
 _MERGES: dict[str, Callable[[Array, Array], Array]] = {
     "concat": lambda forward, backward: jnp.concatenate([forward, backward], -1),
@@ -74,12 +75,15 @@ class Layer(Module):
         )
 
     def _run(
-        self, inputs: PyTree, carry: PyTree, key: Array | None, options: dict[str, Any]
+        self, inputs: PyTree, carry: PyTree, key: Array | None, options: Options
     ) -> tuple[PyTree, PyTree]:
         raise NotImplementedError
 
-    def _output_steps(self, inputs: PyTree, options: dict[str, Any]) -> dict[str, Any]:
-        """`options`, with the mask and resets that describe this layer's outputs."""
+    def _layout(self, inputs: PyTree, options: Options) -> Layout:
+        raise NotImplementedError
+
+    def _for_outputs(self, layout: Layout, options: Options) -> Options:
+        """The options with which a layer that follows this one must read its outputs."""
         return options
 
 
@@ -122,38 +126,32 @@ class RNN(Layer):
         self.remat = remat
         self.engine = engine
 
-    def _settings(self, options: dict[str, Any]) -> dict[str, Any]:
+    def _settings(self, options: Options) -> Options:
         names = ("reverse", "keep_order", "unroll", "remat", "engine")
         return {name: getattr(self, name) for name in names} | options
 
     def _run(
-        self, inputs: PyTree, carry: PyTree, key: Array | None, options: dict[str, Any]
+        self, inputs: PyTree, carry: PyTree, key: Array | None, options: Options
     ) -> tuple[PyTree, PyTree]:
         settings = self._settings(options)
         return dynamic_rnn(self.cell, inputs, initial_carry=carry, rngs=key, **settings)
 
-    def _layout(self, inputs: PyTree, options: dict[str, Any]) -> tuple[Layout, Array | None]:
-        """The layout of a call, and its valid steps."""
-        layout = Layout.of(inputs, self.cell.num_feature_axes, time_major=options["time_major"])
-        lengths = layout.checked_lengths(options.get("seq_lengths"))
-        return layout, layout.valid_steps(
-            lengths, layout.checked_flags("mask", options.get("mask"))
-        )
+    def _layout(self, inputs: PyTree, options: Options) -> Layout:
+        return Layout.of(inputs, self.cell.num_feature_axes, time_major=options["time_major"])
 
-    def _output_steps(self, inputs: PyTree, options: dict[str, Any]) -> dict[str, Any]:
+    def _for_outputs(self, layout: Layout, options: Options) -> Options:
         settings = self._settings(options)
-        if (
-            not settings["reverse"]
-            or settings["keep_order"]
-            or not {"mask", "resets"} & set(options)
-        ):
+        if not settings["reverse"] or settings["keep_order"]:
             return options
-        layout, mask = self._layout(inputs, options)
+        # The outputs are in reading order, so a call's `reverse` must not turn them round again.
+        options = options | ({"reverse": False} if "reverse" in options else {})
+        if "mask" not in options and "resets" not in options:
+            return options
+        mask = _valid_steps(layout, options)
         resets = layout.as_flags(layout.checked_flags("resets", options.get("resets")))
         restarts = None if resets is None else restarts_of(resets, mask, reverse=True)
         moved = to_reverse_order(mask, {"mask": mask, "resets": restarts}, len(layout.batch_shape))
-        flags = {name: value for name, value in moved.items() if value is not None}
-        return options | layout.from_batch_major(flags)
+        return options | layout.from_batch_major(moved)
 
 
 class Bidirectional(Layer):
@@ -197,7 +195,7 @@ class Bidirectional(Layer):
         self.merge_fn = merge_fn
 
     def _run(
-        self, inputs: PyTree, carry: PyTree, key: Array | None, options: dict[str, Any]
+        self, inputs: PyTree, carry: PyTree, key: Array | None, options: Options
     ) -> tuple[PyTree, PyTree]:
         if options.get("reverse"):
             raise ValueError("A Bidirectional layer reads both ways already. Drop reverse=True.")
@@ -211,13 +209,17 @@ class Bidirectional(Layer):
             outputs.append(output)
         return tuple(carries), self._merge(inputs, colocate(outputs, outputs[0]), options)
 
-    def _merge(self, inputs: PyTree, outputs: list[PyTree], options: dict[str, Any]) -> PyTree:
+    def _layout(self, inputs: PyTree, options: Options) -> Layout:
+        return self.forward_rnn._layout(inputs, options)
+
+    def _merge(self, inputs: PyTree, outputs: list[PyTree], options: Options) -> PyTree:
         if self.merge_fn == "pair":
             return tuple(outputs)
         if isinstance(self.merge_fn, str):
             return jax.tree.map(_MERGES[self.merge_fn], *outputs)
         # The user's function may be singular at the zeros of skipped steps, or not keep them zero.
-        layout, mask = _first_rnn(self)._layout(inputs, options)
+        layout = self._layout(inputs, options)
+        mask = _valid_steps(layout, options)
         filled = layout.from_batch_major(fill_skipped(mask, layout.to_batch_major(outputs)))
         merged = layout.to_batch_major(jax.tree.map(self.merge_fn, *filled))
         return layout.from_batch_major(zero_skipped(mask, merged))
@@ -255,16 +257,21 @@ class StackedRNN(Layer):
         self.layers = nnx.List(layers)
 
     def _run(
-        self, inputs: PyTree, carry: PyTree, key: Array | None, options: dict[str, Any]
+        self, inputs: PyTree, carry: PyTree, key: Array | None, options: Options
     ) -> tuple[PyTree, PyTree]:
-        carries = _per_layer(carry, len(self.layers))
+        carries, layout = _per_layer(carry, len(self.layers)), self._layout(inputs, options)
         for index, layer in enumerate(self.layers):
-            carries[index], outputs = layer._run(inputs, carries[index], _fold(key, index), options)
-            inputs, options = outputs, layer._output_steps(inputs, options)
-            if options.get("reverse") and not options.get("keep_order"):
-                # The sequence is now in reading order, and must not be turned round again.
-                options = options | {"reverse": False}
+            carries[index], inputs = layer._run(inputs, carries[index], _fold(key, index), options)
+            options = layer._for_outputs(layout, options)
         return tuple(carries), inputs
+
+    def _layout(self, inputs: PyTree, options: Options) -> Layout:
+        return self.layers[0]._layout(inputs, options)
+
+    def _for_outputs(self, layout: Layout, options: Options) -> Options:
+        for layer in self.layers:
+            options = layer._for_outputs(layout, options)
+        return options
 
 
 def _common_time_major(layers: list[Layer], time_major: bool | None) -> bool:
@@ -280,8 +287,9 @@ def _common_time_major(layers: list[Layer], time_major: bool | None) -> bool:
     return settings.pop()
 
 
-def _first_rnn(layer: Any) -> RNN:
-    return next(module for _, module in nnx.iter_modules(layer) if isinstance(module, RNN))
+def _valid_steps(layout: Layout, options: Options) -> Array | None:
+    lengths = layout.checked_lengths(options.get("seq_lengths"))
+    return layout.valid_steps(lengths, layout.checked_flags("mask", options.get("mask")))
 
 
 def _per_layer(carry: PyTree, count: int) -> list[PyTree]:

@@ -18,7 +18,10 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, inputs: PyTree, num_feature_axes: PyTree, *, time_major: bool) -> Layout:
-        """`num_feature_axes` is one number, or a pytree with a number for each leaf."""
+        """`num_feature_axes` is a pytree with a number for each leaf, or one number.
+
+        One number speaks of the leaf that leaves the most leading axes which all others share.
+        """
         shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(inputs)]
         counts = jax.tree.leaves(num_feature_axes)
         if len(counts) == 1:
@@ -36,8 +39,7 @@ class Layout(NamedTuple):
                 f"by num_feature_axes={num_feature_axes} feature axes. Give every leaf the same "
                 "batch and time axes."
             )
-        # Leaves of several ranks can be read in several ways; one batch axis is the usual one.
-        leading = shapes[0][: 2 if 2 in shared else shared[-1]]
+        leading = shapes[0][: shared[-1]]
         if time_major:
             return cls(leading[1:], leading[0], True)
         return cls(leading[:-1], leading[-1], False)
@@ -96,6 +98,7 @@ class Layout(NamedTuple):
         mask = self.as_flags(mask)
         if lengths is None:
             return mask
+        lengths = jnp.asarray(lengths)
         lengths = lengths if lengths.dtype.itemsize >= 4 else lengths.astype(jnp.int32)
         positions = jax.lax.broadcasted_iota(
             lengths.dtype, (*[1] * lengths.ndim, self.steps), lengths.ndim
@@ -104,7 +107,7 @@ class Layout(NamedTuple):
         return within if mask is None else within & mask
 
     def as_flags(self, flags: Array | None) -> Array | None:
-        return None if flags is None else self.to_batch_major(flags.astype(bool))
+        return None if flags is None else self.to_batch_major(jnp.asarray(flags).astype(bool))
 
 
 def _as_array(values: Any) -> Any:

@@ -6,13 +6,15 @@ Arrays here are batch-major: masks are `[*batch, time]` and leaves `[*batch, tim
 from __future__ import annotations
 
 import dataclasses
+import functools
+import operator
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxrnn._context import static
-from jaxrnn._types import Array, Engine, PyTree, Shape
+from jaxrnn._types import Array, PyTree, Shape, is_inexact
 
 
 @jax.tree_util.register_dataclass
@@ -33,7 +35,6 @@ class Run:
     restarts: Array | None = None
     fresh_carry: PyTree = None
     reverse: bool = static(False)
-    engine: Engine = static("auto")
     unroll: int | None = static(None)
 
 
@@ -48,11 +49,24 @@ def align(flags: Array, leaf: Array) -> Array:
     return jnp.expand_dims(flags, tuple(range(flags.ndim, jnp.ndim(leaf))))
 
 
+def where(flags: Array, chosen: Array, otherwise: Array | int) -> Array:
+    """`jnp.where`, also for operands of one shape that an Explicit mesh lays out differently."""
+    operands = [flags, chosen, otherwise]
+    if any(jax.typeof(a).sharding.mesh.explicit_axes for a in operands):
+        model = functools.reduce(operator.or_, (jnp.zeros_like(a, bool) for a in operands))
+        sharding = jax.typeof(model).sharding
+        operands = [
+            jax.sharding.reshard(a, sharding) if jnp.shape(a) == model.shape else a
+            for a in operands
+        ]
+    return jnp.where(*operands)
+
+
 def select(flags: Array | None, chosen: PyTree, otherwise: PyTree) -> PyTree:
     """`chosen` where `flags` holds, or everywhere if it is None."""
     if flags is None:
         return chosen
-    return jax.tree.map(lambda a, b: jnp.where(align(flags, a), a, b), chosen, otherwise)
+    return jax.tree.map(lambda a, b: where(align(flags, a), a, b), chosen, otherwise)
 
 
 def zero_skipped(flags: Array | None, tree: PyTree) -> PyTree:
@@ -60,12 +74,27 @@ def zero_skipped(flags: Array | None, tree: PyTree) -> PyTree:
     return tree if flags is None else select(flags, tree, jax.tree.map(jnp.zeros_like, tree))
 
 
+def place_like_batch(tree: PyTree, inputs: PyTree, batch_shape: Shape) -> PyTree:
+    """Gives `tree` the sharding of the inputs' batch, where types record it."""
+    leaf = jax.tree.leaves(inputs)[0]
+    if jax.typeof(leaf).sharding.mesh.empty:
+        return tree
+    nowhere = jnp.zeros_like(leaf, bool).any(tuple(range(len(batch_shape), leaf.ndim)))
+
+    def place(part: Array) -> Array:
+        if not has_batch_axes(part, batch_shape):
+            return part
+        return select(nowhere, jnp.zeros_like(part), part)
+
+    return jax.tree.map(place, tree)
+
+
 def first_valid(mask: Array, tree: PyTree, *, reverse: bool = False) -> PyTree:
     """Each row's value at the first valid step that is read; anything for a row without one."""
     time_axis = mask.ndim - 1
     positions = lax.iota(jnp.int32, mask.shape[-1])
     order = positions + 1 if reverse else positions[::-1] + 1
-    index = jnp.argmax(jnp.where(mask, jnp.broadcast_to(order, mask.shape), 0), -1, keepdims=True)
+    index = jnp.argmax(where(mask, jnp.broadcast_to(order, mask.shape), 0), -1, keepdims=True)
     return jax.tree.map(lambda leaf: take_steps(leaf, index).squeeze(time_axis), tree)
 
 
@@ -76,15 +105,31 @@ def stand_ins(live: Array, tree: PyTree) -> PyTree:
     index so that a sharded batch is not gathered. If no row is live they get ones.
     """
     ranks = jnp.arange(live.size, dtype=jnp.int32).reshape(live.shape)
-    donor = ranks == jnp.where(live, ranks, live.size).min(initial=2**31 - 1)
+    donor = ranks == where(live, ranks, live.size).min(initial=2**31 - 1)
 
     def borrow(leaf: Array) -> Array:
-        if not has_batch_axes(leaf, live.shape) or not jnp.issubdtype(leaf.dtype, jnp.inexact):
+        dtype = jax.typeof(leaf).dtype
+        if not has_batch_axes(leaf, live.shape) or jnp.issubdtype(dtype, jax.dtypes.extended):
             return leaf
         lent = zero_skipped(donor & live, leaf).sum(tuple(range(live.ndim)), keepdims=True)
-        return select(live, leaf, jnp.where(live.any(), lent, 1).astype(leaf.dtype))
+        return select(live, leaf, jnp.where(live.any(), lent, 1).astype(dtype))
 
     return lax.stop_gradient(jax.tree.map(borrow, tree))
+
+
+def inert_if_unused(mask: Array | None, tree: PyTree) -> PyTree:
+    """Cuts the gradient of `tree` if no step is valid, as then no stand-in is sure to be safe."""
+    if mask is None:
+        return tree
+    used = mask.any()
+    return jax.tree.map(
+        lambda a: (
+            where(used, a, lax.stop_gradient(a))
+            if isinstance(a, jax.core.Tracer) and is_inexact(a)
+            else a
+        ),
+        tree,
+    )
 
 
 def fill_skipped(mask: Array | None, tree: PyTree) -> PyTree:
@@ -103,7 +148,10 @@ def take_steps(leaf: Array, index: Array) -> Array:
 
     for _ in range(index.ndim - 1):
         take = jax.vmap(take)
-    return take(leaf, index)
+    batch_shape = index.shape[:-1]
+    return take(
+        place_like_batch(leaf, index, batch_shape), place_like_batch(index, leaf, batch_shape)
+    )
 
 
 def restarts_of(resets: Array, mask: Array | None, *, reverse: bool) -> Array:
@@ -116,9 +164,9 @@ def restarts_of(resets: Array, mask: Array | None, *, reverse: bool) -> Array:
     segments = lax.cumsum(resets.astype(jnp.int32), time_axis)
     valid = jnp.ones_like(resets) if mask is None else mask
     if reverse:
-        last = jnp.where(valid, segments, 0).max(time_axis, keepdims=True)
+        last = where(valid, segments, 0).max(time_axis, keepdims=True)
         segments, valid = jnp.flip(last - segments, time_axis), jnp.flip(valid, time_axis)
-    reached = lax.cummax(jnp.where(valid, segments, 0), time_axis)
+    reached = lax.cummax(where(valid, segments, 0), time_axis)
     restarts = jnp.diff(reached, axis=time_axis, prepend=jnp.zeros_like(reached[..., :1])) > 0
     return jnp.flip(restarts, time_axis) if reverse else restarts
 
@@ -128,5 +176,5 @@ def to_reverse_order(mask: Array | None, tree: PyTree, time_axis: int) -> PyTree
     if mask is None:
         return jax.tree.map(lambda leaf: jnp.flip(leaf, time_axis), tree)
     positions = lax.broadcasted_iota(jnp.int32, mask.shape, time_axis)
-    order = jnp.argsort(jnp.where(mask, -positions, positions + 1), time_axis)
+    order = jnp.argsort(where(mask, -positions, positions + 1), time_axis)
     return jax.tree.map(lambda leaf: take_steps(leaf, order), tree)

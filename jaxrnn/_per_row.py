@@ -27,21 +27,30 @@ def needs_own_rows(carry: PyTree, own: PyTree, run: Run, batch_shape: Shape) -> 
     )
 
 
+def spread_over_rows(carry: PyTree, own: PyTree, batch_shape: Shape) -> PyTree:
+    """Gives each row its own copy of the leaves that have no batch axes."""
+
+    def spread(leaf: Array, model: Array) -> Array:
+        if has_batch_axes(model, batch_shape):
+            return leaf
+        return jnp.broadcast_to(leaf, (*batch_shape, *jnp.shape(model)))
+
+    leaves, structure = jax.tree.flatten(carry)
+    return structure.unflatten(map(spread, leaves, jax.tree.leaves(own)))
+
+
 def row_by_row(advance: Advance, own: PyTree, batch_shape: Shape) -> Advance:
-    """`advance` on batches of one row. Every leaf of the final carry has the batch axes."""
+    """`advance` on batches of one row. It takes and returns a carry spread over the rows."""
     rows, ones = math.prod(batch_shape), (1,) * len(batch_shape)
-    models = jax.tree.leaves(own)
-    batched = [has_batch_axes(model, batch_shape) for model in models]
+    batched = [has_batch_axes(model, batch_shape) for model in jax.tree.leaves(own)]
 
     def split(leaf: Array) -> Array:
         if not has_batch_axes(leaf, batch_shape):
             return jnp.broadcast_to(leaf, (rows, *jnp.shape(leaf)))
         return leaf.reshape(rows, *ones, *leaf.shape[len(ones) :])
 
-    def split_carry(leaf: Array, model: Array, is_batched: bool) -> Array:
-        shape = jnp.shape(model)
-        spread = jnp.broadcast_to(leaf, jnp.shape(leaf) if is_batched else (*batch_shape, *shape))
-        return split(spread) if is_batched else spread.reshape(rows, *shape)
+    def split_carry(leaf: Array, is_batched: bool) -> Array:
+        return split(leaf) if is_batched else leaf.reshape(rows, *leaf.shape[len(ones) :])
 
     def join(leaf: Array, is_batched: bool = True) -> Array:
         return leaf.reshape(*batch_shape, *leaf.shape[1 + len(ones) * is_batched :])
@@ -59,7 +68,7 @@ def row_by_row(advance: Advance, own: PyTree, batch_shape: Shape) -> Advance:
 
         leaves, outputs = jax.vmap(run_row)(
             jnp.arange(rows),
-            list(map(split_carry, leaves, models, batched)),
+            list(map(split_carry, leaves, batched)),
             *jax.tree.map(split, (inputs, context.constants, run)),
         )
         outputs = jax.tree.map(lambda y: join(y, y.ndim > len(ones) + 1), outputs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import numbers
 
 import jax
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxrnn._context import Context, as_key
-from jaxrnn._masking import Run
+from jaxrnn._masking import Run, inert_if_unused
 from jaxrnn._module import Module
 from jaxrnn._placement import is_staging
 from jaxrnn._stateful import Snapshot
@@ -112,6 +113,7 @@ def step_through(
     cell: Cell, carry: PyTree, inputs: PyTree, context: Context, run: Run
 ) -> tuple[PyTree, PyTree]:
     """The reference engine: `cell.advance` once for each step."""
+    context = dataclasses.replace(context, constants=inert_if_unused(run.mask, context.constants))
 
     def step(own: Cell, carry: PyTree, inputs: PyTree, position: Array) -> tuple[PyTree, PyTree]:
         return own.advance(carry, inputs, context.at(position))

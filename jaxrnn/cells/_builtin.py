@@ -15,6 +15,7 @@ from flax.typing import Dtype, Initializer, PrecisionLike
 from jaxrnn import activations
 from jaxrnn._context import Context
 from jaxrnn._masking import Run
+from jaxrnn._tracing import trace
 from jaxrnn._types import Array, PyTree, Shape, is_static, promote, shapes_of
 from jaxrnn.cells._base import Cell, step_through
 from jaxrnn.engines._recurrence import Affine, Recurrence, State, Weights
@@ -162,7 +163,7 @@ class BuiltinCell(Cell):
         row = jax.ShapeDtypeStruct((1, self.hidden_features), promote(self.param_dtype, "float32"))
         return any(
             isinstance(fn, nnx.Module)
-            or any(isinstance(c, jax.core.Tracer) for c in jax.make_jaxpr(fn)(row).consts)
+            or any(isinstance(c, jax.core.Tracer) for c in trace(fn, row)[1])
             for fn in self._activations()
             if not isinstance(fn, str)
         )

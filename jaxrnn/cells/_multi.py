@@ -9,6 +9,7 @@ from flax import nnx
 
 from jaxrnn._context import Context
 from jaxrnn._masking import Run
+from jaxrnn._placement import colocate
 from jaxrnn._types import PyTree, shapes_of
 from jaxrnn.cells._base import Cell
 from jaxrnn.cells._foreign import adapt
@@ -51,6 +52,7 @@ class MultiRNNCell(Cell):
     def advance(self, carry: PyTree, inputs: PyTree, context: Context) -> tuple[PyTree, PyTree]:
         carries = self._per_cell(carry)
         for index, cell in enumerate(self.inner_cells):
+            inputs = colocate(inputs, carries[index])
             carries[index], inputs = cell.advance(carries[index], inputs, context.child(index))
         return _in_sequence_of(carry, carries), inputs
 
@@ -62,7 +64,7 @@ class MultiRNNCell(Cell):
             fresh = None if run.restarts is None else run.fresh_carry[index]
             carries[index], inputs = cell.advance_sequence(
                 carries[index],
-                inputs,
+                colocate(inputs, carries[index]),
                 context.child(index),
                 dataclasses.replace(run, fresh_carry=fresh),
             )

@@ -73,7 +73,6 @@ class Passes:
 
         def visit(chunk: Chunk, state: State, buffers: PyTree) -> PyTree:
             projected = recurrence.dot(self._inputs(chunk), input_kernel)
-            projected = projected.reshape(chunk.size, chunk.rows, -1)
 
             def step(offset: Array, loop: PyTree) -> PyTree:
                 state, outputs, saved = loop
@@ -155,9 +154,7 @@ class Passes:
             by_row, factors = schedule.over_steps(
                 chunk, step_and_store, (by_row, factors), descending=not self.reverse
             )
-            operands, d_products, d_projection = jax.tree.map(
-                lambda a: a.reshape(-1, a.shape[-1]), factors
-            )
+            operands, d_products, d_projection = factors
             if d_projection is None:
                 d_projection = d_products["hidden"]
             d_input, d_recurrent, d_inputs = totals
@@ -166,12 +163,10 @@ class Passes:
                 name: self._accumulate(total, operands[name], d_products[name])
                 for name, total in d_recurrent.items()
             }
-            d_window = recurrence.dot(d_projection, input_kernel, (1, contracted)).astype(
+            d_window = recurrence.dot(d_projection, input_kernel, ((2,), (contracted,))).astype(
                 d_inputs.dtype
             )
-            d_inputs = add_window(
-                d_inputs, d_window.reshape(chunk.size, chunk.rows, -1), chunk, order
-            )
+            d_inputs = add_window(d_inputs, d_window, chunk, order)
             return by_row, (d_input, d_recurrent, d_inputs)
 
         def zeros(like: Array, *leading: int) -> Array:
@@ -203,14 +198,15 @@ class Passes:
             return dot(operand, layouts[name][0])
 
         def kernel_first(name: str, operand: Array) -> Array:
-            return schedule.computed_once(dot(layouts[name][1], operand, (1, 1))).T
+            return schedule.computed_once(dot(layouts[name][1], operand, ((1,), (1,)))).T
 
         return lambda rows: kernel_first if schedule.puts_kernel_first(rows) else kernel_second
 
     def _accumulate(self, total: Affine, operand: Array, cotangent: Array) -> Affine:
         # XLA's faster CPU products take no transposed left operand.
-        kernel = self.recurrence.dot(self.schedule.computed_once(operand.T), cotangent)
-        bias = None if total.bias is None else total.bias + cotangent.sum(0)
+        by_feature = self.schedule.computed_once(operand.transpose(2, 0, 1))
+        kernel = self.recurrence.dot(by_feature, cotangent, ((1, 2), (0, 1)))
+        bias = None if total.bias is None else total.bias + cotangent.sum((0, 1))
         return Affine(total.kernel + kernel, bias)
 
     def _kept_structs(self) -> dict[str, Gates]:
@@ -235,11 +231,14 @@ class Passes:
         return jnp.zeros_like(self.rows.inputs, dtype, shape)
 
     def _inputs(self, chunk: Chunk) -> Array:
-        """The chunk's inputs as `[steps * rows, features]`, zero at skipped steps."""
+        """The chunk's inputs as `[steps, rows, features]`, zero at skipped steps.
+
+        Steps and rows stay apart, because merging them would gather a sharded batch.
+        """
         inputs, live = jax.tree.map(
             lambda array: window(array, chunk, self.order), (self.rows.inputs, self.rows.mask)
         )
-        return zero_skipped(live, inputs).reshape(-1, inputs.shape[-1])
+        return zero_skipped(live, inputs)
 
     def _conditions(self) -> PyTree:
         """The mask, the restarts and the state dropout mask, in the order of the state's rows."""

@@ -18,6 +18,7 @@ from jax import lax
 from jaxrnn._types import Array
 
 State = tuple[Array, ...]
+Axes = tuple[int, ...]
 Gates = tuple[Array, ...]
 Multiply = Callable[[str, Array], Array]  # (name of a recurrent kernel, operand) -> product
 
@@ -55,8 +56,9 @@ class Recurrence:
     state_dtype: np.dtype
     precision: Any
 
-    def dot(self, left: Array, right: Array, contract: tuple[int, int] = (-1, 0)) -> Array:
-        axes = ((contract[0] % left.ndim,), (contract[1],))
+    def dot(self, left: Array, right: Array, contract: tuple[Axes, Axes] | None = None) -> Array:
+        """`left @ right`, or the product over the `contract` axes of each."""
+        axes = contract or ((left.ndim - 1,), (0,))
         return lax.dot_general(
             left.astype(self.dtype),
             right.astype(self.dtype),
@@ -76,7 +78,8 @@ class Recurrence:
         """One step from the blocks of `inputs @ kernel`; `scale` is the state dropout mask."""
         h = state[-1] if scale is None else state[-1] * scale
         gates = add_bias(projected, weights.input.bias)
-        return self.equations(state, h, gates, weights.pointwise, products)
+        pointwise = {k: lax.broadcast_to_rank(v, h.ndim) for k, v in weights.pointwise.items()}
+        return self.equations(state, h, gates, pointwise, products)
 
     def step(self, weights: Weights, state: State, inputs: Array, scale: Array | None) -> State:
         projected = jnp.split(self.dot(inputs, weights.input.kernel), self.gate_count, -1)
@@ -110,4 +113,4 @@ def add_bias(blocks: Sequence[Array], bias: Array | None) -> Gates:
     if bias is None:
         return tuple(blocks)
     pairs = zip(blocks, jnp.split(bias, len(blocks)), strict=True)
-    return tuple(block + jnp.broadcast_to(part, block.shape) for block, part in pairs)
+    return tuple(block + lax.broadcast_to_rank(part, block.ndim) for block, part in pairs)

@@ -7,8 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrnn._masking import Run, first_valid, select, stand_ins, zero_skipped
+from jaxrnn._masking import (
+    Run,
+    first_valid,
+    inert_if_unused,
+    select,
+    stand_ins,
+    where,
+    zero_skipped,
+)
 from jaxrnn._stateful import Changes, Snapshot
+from jaxrnn._tracing import trace
 from jaxrnn._types import Array, PyTree, promote, shapes_of
 
 Step = Callable[[Any, PyTree, PyTree, Array], tuple[PyTree, PyTree]]
@@ -27,33 +36,35 @@ def masked_scan(
     `module`, which may be None, has the state that it changes threaded through the loop.
     """
     time_axis = run.batch_ndim
-    snapshot = Snapshot.of(module)
+    original = Snapshot.of(module)
+    snapshot = inert_if_unused(run.mask, original)
     by_time = jax.tree.map(
         lambda leaf: jnp.moveaxis(leaf, time_axis, 0), (inputs, run.mask, run.restarts)
     )
     if positions is None:
         positions = lax.iota(jnp.int32, jax.tree.leaves(by_time)[0].shape[0])
 
-    def call(changes: Changes, carry: PyTree, *rest: PyTree) -> tuple[PyTree, PyTree, Changes]:
+    def call(state: PyTree, *rest: PyTree) -> tuple[PyTree, PyTree]:
+        carry, changes = state
         (new, outputs), changes = snapshot.call(lambda own: step(own, carry, *rest), changes)
-        return in_container_of(carry, new), outputs, changes
+        return (in_container_of(carry, new), changes), outputs
 
     first = jax.tree.map(lambda leaf: leaf[0], (by_time[0], positions))
-    carry, changing = settle(lambda carry: call({}, carry, *first)[::2], carry)
+    carry, changes = loop_state(lambda state: call(state, *first)[0], carry, snapshot)
     fresh = None if run.restarts is None else widen(in_container_of(carry, run.fresh_carry), carry)
     spare = None if run.mask is None else _spare_operands(carry, fresh, inputs, run)
 
     def body(state: PyTree, now: PyTree) -> PyTree:
         (carry, changes), ((inputs, live, restart), position) = state, now
         start = carry if restart is None else select(restart, fresh, carry)
-        new, outputs, changes = call(changes, *select(live, (start, inputs), spare), position)
+        start, inputs = select(live, (start, inputs), spare)
+        (new, changes), outputs = call((start, changes), inputs, position)
         return (select(live, widen(new, carry), carry), changes), zero_skipped(live, outputs)
 
-    state = carry, {index: widen(snapshot.leaves[index], new) for index, new in changing.items()}
     (carry, changes), outputs = lax.scan(
-        body, state, (by_time, positions), reverse=run.reverse, unroll=run.unroll or 1
+        body, (carry, changes), (by_time, positions), reverse=run.reverse, unroll=run.unroll or 1
     )
-    snapshot.write(module, changes)
+    original.write(module, changes)
     return carry, jax.tree.map(lambda y: jnp.moveaxis(y, 0, min(time_axis, y.ndim - 1)), outputs)
 
 
@@ -81,21 +92,29 @@ def widen(tree: PyTree, other: PyTree) -> PyTree:
             if kind.weak_type and jnp.isdtype(wanted.dtype, "real floating"):
                 dtype = wanted.dtype  # A Python number takes the precision of the step.
             leaf, model = jnp.asarray(leaf).astype(dtype), jnp.asarray(model).astype(dtype)
-        return jnp.where(True, leaf, jnp.zeros_like(model))
+        return where(jnp.array(True), leaf, jnp.zeros_like(model))
 
     return jax.tree.map(widen_leaf, tree, other)
 
 
 def settle(probe: Callable[[PyTree], tuple[PyTree, Any]], carry: PyTree) -> tuple[PyTree, Any]:
-    """Widens `carry` until `probe(carry) -> (new carry, extra)` keeps its types, as loops need.
-
-    No value of a probe is used, so the compiler removes them.
-    """
+    """Widens `carry` until `probe(carry) -> (new carry, extra)` keeps its types, as loops need."""
     while True:
         new, extra = probe(carry)
         before, carry = jax.tree.map(jax.typeof, carry), widen(carry, new)
         if before == jax.tree.map(jax.typeof, carry):
             return carry, extra
+
+
+def loop_state(
+    probe: Callable[[PyTree], PyTree], carry: PyTree, snapshot: Snapshot
+) -> tuple[PyTree, Changes]:
+    """The first `(carry, changes)` of a loop whose body maps that pair as `probe` does."""
+    if jax.config.jax_disable_jit:
+        return carry, {}  # A Python loop needs no fixed types.
+    # Traced rather than run, so that the step's side effects do not happen.
+    carry, changing = settle(lambda carry: trace(probe, (carry, {}))[0].blank_results(), carry)
+    return carry, {index: widen(snapshot.leaves[index], new) for index, new in changing.items()}
 
 
 def _spare_operands(carry: PyTree, fresh: PyTree, inputs: PyTree, run: Run) -> PyTree:

@@ -46,7 +46,7 @@ class Schedule:
         rows_sorted: bool,
         unroll: int | None,
     ) -> Schedule:
-        on_cpu = target.platform == "cpu"
+        on_cpu = target.on_cpu
         if not on_cpu or (unroll or 1) > 1:
             unroll = _ACCELERATOR_UNROLL if unroll is None else unroll or 1
             return cls(on_cpu, batch, steps, steps, unroll, ())

@@ -45,7 +45,7 @@ class DeviceWrapper(Wrapper):
 
     def __init__(self, cell: Any, placement: Any) -> None:
         super().__init__(cell)
-        _as_sharding(placement)
+        as_sharding(placement)
         self.placement = placement
         if not is_staging():
             self.place_parameters()
@@ -84,7 +84,8 @@ class DeviceWrapper(Wrapper):
         arguments = (
             self._place(carry),
             self._place(inputs, time_axis=context.time_axis, batch_only=True),
-            *self._beside((context, *rest)),
+            # Inner wrappers need these left free to follow their own devices.
+            *((context, *rest) if self.inner.pins_devices else self._beside((context, *rest))),
         )
 
         def run(cell: Any) -> PyTree:
@@ -106,9 +107,11 @@ class DeviceWrapper(Wrapper):
         outermost: bool = False,
     ) -> PyTree:
         """Lays out steps as the placement says; with `outermost`, unless an inner wrapper has."""
-        sharding = _as_sharding(self.placement)
+        sharding = as_sharding(self.placement)
 
         def place(leaf: Array) -> Array:
+            if outermost and self.inner.pins_devices and current_sharding(leaf) is not None:
+                return leaf
             if not isinstance(sharding, NamedSharding):
                 return _put(leaf, sharding)
             spec = list(sharding.spec)
@@ -117,11 +120,11 @@ class DeviceWrapper(Wrapper):
             spec = spec[: jnp.ndim(leaf) - batch_only]
             return _put(leaf, sharding.update(spec=PartitionSpec(*spec)))
 
-        return tree if outermost and self.inner.pins_devices else jax.tree.map(place, tree)
+        return jax.tree.map(place, tree)
 
     def _beside(self, tree: PyTree) -> PyTree:
         """Brings arrays to the placement's devices, keeping the layout of those already there."""
-        sharding = replicated(_as_sharding(self.placement))
+        sharding = replicated(as_sharding(self.placement))
 
         def bring(leaf: Any) -> Any:
             here = current_sharding(leaf)
@@ -156,7 +159,7 @@ def _put(leaf: Array, sharding: Sharding) -> Array:
     return lax.with_sharding_constraint(leaf, sharding)
 
 
-def _as_sharding(placement: Any) -> Sharding:
+def as_sharding(placement: Any) -> Sharding:
     if isinstance(placement, NamedSharding | SingleDeviceSharding):
         return placement
     if isinstance(placement, jax.Device):

@@ -1,0 +1,48 @@
+"""Makes explicit what a function closes over, such as a module's parameters."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+
+from jaxrnn._types import Array, PyTree
+
+
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    """A function traced once, and called as `traced(closure, *arguments)`."""
+
+    jaxpr: Any
+    results: Any
+
+    def __call__(self, closure: list[Array], *arguments: PyTree) -> PyTree:
+        leaves = jax.core.eval_jaxpr(self.jaxpr, closure, *jax.tree.leaves(arguments))
+        return self.results.unflatten(leaves)
+
+    def result_types(self) -> PyTree:
+        return self.results.unflatten(v.aval for v in self.jaxpr.outvars)
+
+    def blank_results(self) -> PyTree:
+        """Zeros of the results' types."""
+        return jax.tree.map(zeros_of_type, self.result_types())
+
+
+def zeros_of_type(kind: Any) -> Array:
+    """Zeros with the dtype, sharding and manual axes that `jax.typeof` gave."""
+    if jnp.issubdtype(kind.dtype, jax.dtypes.prng_key):
+        # JAX's zeros for a key are those of its tangent. The flags carry the sharding.
+        keys = jnp.zeros(kind.shape, kind.dtype)
+        return jnp.where(zeros_of_type(kind.update(dtype=jnp.dtype(bool))), keys, keys)
+    return ad.zeros_like_aval(kind)
+
+
+def trace(fn: Callable[..., PyTree], *arguments: PyTree) -> tuple[Traced, list[Array]]:
+    """`fn` for arguments like these, and the arrays that it closes over."""
+    # JAX remembers the trace of a function, although what it closes over may have changed.
+    closed, results = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*arguments)
+    return Traced(closed.jaxpr, jax.tree.structure(results)), list(closed.consts)

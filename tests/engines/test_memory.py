@@ -1,0 +1,56 @@
+"""Temporary memory, as the compiler reports it."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxrnn
+from tests.sequences.test_layers import RESETS
+from tests.sequences.test_masks import HOLES, INPUTS, across_engines, poisoned
+from tests.support import HIDDEN, assert_close, compiled_gradients, make, random_carry
+
+
+def temporary_bytes(fn, cell, steps):
+    sequence = jax.ShapeDtypeStruct((16, steps, 32), np.float32)
+    return (
+        jax.jit(fn).lower(cell, sequence, sequence).compile().memory_analysis().temp_size_in_bytes
+    )
+
+
+def test_remat_grows_with_the_square_root_of_the_steps():
+    def train(remat):
+        def fn(cell, inputs, cotangent):
+            outputs, pull = jax.vjp(lambda *a: jaxrnn.dynamic_rnn(*a, remat=remat)[1], cell, inputs)
+            return outputs, pull(cotangent)
+
+        return fn
+
+    cell = make("lstm", 32, 32)
+    long = temporary_bytes(train(True), cell, 10_000)
+    assert long * 10 < temporary_bytes(train(False), cell, 10_000)
+    assert long < 2.2 * temporary_bytes(train(True), cell, 2_500)
+
+
+def test_final_carry_alone_takes_memory_independent_of_the_steps():
+    cell = jaxrnn.ResidualWrapper(make("lstm", 32, 32))
+    short, long = (
+        temporary_bytes(lambda cell, x, _: jaxrnn.dynamic_rnn(cell, x)[0], cell, steps)
+        for steps in (1_000, 10_000)
+    )
+    assert long < 1.1 * short
+
+
+@across_engines
+@pytest.mark.parametrize("reverse", [False, True])
+def test_remat_changes_no_value(reverse, engine):
+    inner = jaxrnn.MultiRNNCell([make("lstm"), jaxrnn.ResidualWrapper(make("gru", HIDDEN))])
+    cell = jaxrnn.DropoutWrapper(inner, input_rate=0.2, state_rate=0.3)
+
+    def differentiate(**options):
+        def run(cell, inputs, carry):
+            steps = {"mask": HOLES, "resets": RESETS, "reverse": reverse, "rngs": jax.random.key(0)}
+            return jaxrnn.dynamic_rnn(cell, inputs, initial_carry=carry, **steps, **options)
+
+        return compiled_gradients(run, cell, poisoned(INPUTS, HOLES), random_carry(cell, INPUTS))
+
+    assert_close(differentiate(remat=True, engine=engine), differentiate(engine="reference"))

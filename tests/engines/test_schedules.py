@@ -1,0 +1,102 @@
+"""Each way in which the tuned scan cuts up time and rows gives the float64 loop's results."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxrnn
+from jaxrnn.engines import _scan, _schedule
+from tests import oracle
+from tests.support import FEATURES, assert_close, make, normal, random_carry, results_and_gradients
+
+BATCH, STEPS = 9, 19
+INPUTS = normal(0, BATCH, STEPS, FEATURES)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_chunks():
+    """Makes a small job take the paths of a large one: chunks of 4 steps, the last overlapping."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_schedule, "_CPU_CHUNK_ROWS", 4 * BATCH)
+        patch.setattr(_schedule, "_CPU_RAGGED_CHUNK_ROWS", 4 * BATCH)
+        patch.setattr(_scan, "_FEWEST_SORTED_MULTIPLICATIONS", 0)
+        yield
+
+
+@functools.partial(jax.jit, static_argnames=("reverse", "unroll"))
+def differentiate(cell, inputs, carry, mask=None, resets=None, *, reverse, unroll=None):
+    def run(cell, inputs, carry):
+        steps = {"mask": mask, "resets": resets, "reverse": reverse, "keep_order": True}
+        return jaxrnn.dynamic_rnn(cell, inputs, initial_carry=carry, unroll=unroll, **steps)
+
+    return results_and_gradients(run, cell, inputs, carry)
+
+
+@pytest.mark.parametrize(
+    ("name", "reverse", "steps", "unroll"),
+    [
+        ("simple", False, 16, None),
+        ("lstm", True, STEPS, None),
+        ("full_lstm", False, STEPS, None),
+        ("gru", False, STEPS, None),
+        ("gru_before", True, 16, None),
+        ("lstm", False, 1, None),
+        ("gru", True, STEPS, 4),
+    ],
+)
+def test_dense(name, reverse, steps, unroll):
+    cell = make(name)
+    arguments = cell, INPUTS[:, :steps], random_carry(cell, INPUTS)
+    found = differentiate(*arguments, reverse=reverse, unroll=unroll)
+    oracle.assert_matches(functools.partial(oracle.run, reverse=reverse), arguments, *found)
+
+
+@pytest.mark.parametrize(("name", "reverse"), [("full_lstm", False), ("gru", True)])
+@given(seed=st.integers(0, 99), longest=st.integers(0, STEPS), kind=st.sampled_from("rlh"))
+def test_sorted_rows_in_tiers(name, reverse, seed, longest, kind):
+    rng, cell = np.random.default_rng(seed), make(name)
+    mask = np.arange(STEPS) < rng.integers(0, STEPS - longest + 1, (BATCH, 1))
+    holes = (rng.random(mask.shape) < 0.3) & (np.arange(STEPS) // 4 != 1)
+    mask = {"r": mask, "l": mask[:, ::-1], "h": holes}[kind]
+    resets, carry = rng.random(mask.shape) < 0.15, random_carry(cell, INPUTS)
+    padded = np.where(mask[..., None], INPUTS, np.nan)
+    found = differentiate(cell, padded, carry, mask, resets, reverse=reverse)
+    alone = functools.partial(oracle.run, mask=mask, resets=resets, reverse=reverse)
+    oracle.assert_matches(alone, (cell, INPUTS, carry), *found)
+
+
+def test_backward_pass_without_tiers_reads_what_a_forward_pass_with_them_saved():
+    cell, lengths = make("gru"), np.array([3, 19, 0, 5, 2, 9, 1, 4, 4])
+
+    def jacobian(engine):
+        run = functools.partial(jaxrnn.dynamic_rnn, seq_lengths=lengths, engine=engine)
+        return jax.jit(jax.jacrev(lambda *a: run(*a)[1].sum((0, 1)), (0, 1)))(cell, INPUTS)
+
+    assert_close(jacobian("scan"), jacobian("reference"))
+
+
+def test_accelerator_schedule(monkeypatch):
+    choose = _schedule.Schedule.choose
+    monkeypatch.setattr(
+        _schedule.Schedule,
+        "choose",
+        lambda target, *a, **k: choose(target._replace(on_cpu=False), *a, **k),
+    )
+    cell, mask = make("lstm"), normal(1, BATCH, 18) > 0
+    arguments = cell, INPUTS[:, :18], random_carry(cell, INPUTS)
+    found = differentiate(*arguments, mask, reverse=False)
+    oracle.assert_matches(functools.partial(oracle.run, mask=mask), arguments, *found)
+
+
+def test_schedule_follows_the_platform_of_the_lowering():
+    cell = make("gru")
+    traced = jax.jit(lambda x: jaxrnn.dynamic_rnn(cell, x)).trace(INPUTS)
+    loops = {
+        p: traced.lower(lowering_platforms=(p,)).as_text().count("stablehlo.while")
+        for p in ("cpu", "cuda", "tpu")
+    }
+    assert loops == {"cpu": 2, "cuda": 1, "tpu": 1}
