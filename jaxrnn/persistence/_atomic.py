@@ -21,7 +21,7 @@ def atomic_path(
         destination: Its folder must exist. A symbolic link is followed and stays a link.
         replace_folder: Whether a new folder may replace one that is not empty.
     """
-    target = Path(os.path.realpath(destination))
+    target = Path(os.path.realpath(Path(destination).expanduser()))
     if not target.parent.is_dir():
         raise FileNotFoundError(
             f"Cannot write {destination}: there is no folder {target.parent}. Create it first."

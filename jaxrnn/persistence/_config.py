@@ -44,6 +44,10 @@ def from_config(config: Config, *, rngs: nnx.Rngs | None = None, placement: Any 
         >>> jaxrnn.from_config(config, rngs=nnx.Rngs(1))(jnp.ones((2, 9, 3))).shape
         (2, 9, 7)
     """
+    if rngs is not None and not isinstance(rngs, nnx.Rngs):
+        raise TypeError(
+            f"rngs must be an nnx.Rngs, not {type(rngs).__name__}. Pass nnx.Rngs(seed)."
+        )
     module = _build(config, Decoder(rngs, placement=placement))
     restore_key_orders(module, config)
     return module
@@ -95,7 +99,10 @@ def checked_config(
         config["key_orders"] = [{"path": list(p), "keys": keys} for p, keys in found.key_orders]
     obstacle = found.obstacle
     if found.assignments and obstacle is None:
-        obstacle = f"{describe(found.assignments[0].path)} comes out differently when rebuilt"
+        obstacle = (
+            f"{describe(found.assignments[0].path)} comes out differently when rebuilt, as an "
+            "object does that makes arrays and is not an nnx.Module"
+        )
     return CheckedConfig(config, rebuilt, obstacle)
 
 

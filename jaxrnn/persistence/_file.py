@@ -99,7 +99,7 @@ def load(path: str | os.PathLike[str], *, placement: Any = None) -> Any:
     """
     if placement is not None:
         as_sharding(placement)
-    with _open(Path(path)) as file:
+    with _open(Path(path).expanduser()) as file:
         metadata = file.metadata() or {}
         _check_version(path, metadata)
         try:

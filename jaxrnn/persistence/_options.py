@@ -27,7 +27,8 @@ def options_of(instance: Any) -> dict[str, Any]:
         return {"fns": list(instance.layers)}
     options = {}
     for name, parameter in parameters_of(type(instance)).items():
-        if name == "rngs":
+        # nnx.RNN replaces state_axes=None by an object. Saving notices if that is not the default.
+        if name == "rngs" or (name == "state_axes" and isinstance(instance, nnx.RNN)):
             continue
         if hasattr(instance, name):
             value = getattr(instance, name)

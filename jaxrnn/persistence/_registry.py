@@ -15,7 +15,7 @@ ENTRY_POINT_GROUP = "jaxrnn.modules"
 
 _RESERVED_PREFIXES = ("jaxrnn.", "flax.", "jax.")
 _FLAX_CLASSES = (
-    *("LSTMCell", "OptimizedLSTMCell", "GRUCell", "SimpleCell"),
+    *("LSTMCell", "OptimizedLSTMCell", "GRUCell", "SimpleCell", "RNN", "Bidirectional"),
     *("Linear", "Embed", "Dropout", "LayerNorm", "RMSNorm", "BatchNorm", "PReLU", "Sequential"),
 )
 

@@ -160,6 +160,8 @@ def test_a_config_is_json_and_draws_weights_from_the_given_seed():
     assert_identical(nnx.state(rebuilt.cells[0]), nnx.state(cell))
     with pytest.raises(ValueError, match=r"rngs=nnx\.Rngs"):
         jaxrnn.from_config(config)
+    with pytest.raises(TypeError, match=r"nnx\.Rngs\(seed\)"):
+        jaxrnn.from_config(config, rngs=7)
 
 
 @pytest.mark.parametrize("config", [{}, [], {"class": "jaxrnn.GRUCell"}, {"units": 3}])
@@ -243,6 +245,13 @@ def test_flax_cells_and_layers_save(kind):
     )
     tokens = jnp.array([[1, 6, 0], [2, 2, 5]])
     assert_identical(through_file(randomized(model))(tokens), model(tokens))
+
+
+def test_flax_layers_around_our_cells_save():
+    layer = randomized(nnx.Bidirectional(nnx.RNN(gru()), nnx.RNN(gru(), unroll=2)))
+    loaded = through_file(layer)
+    assert loaded.backward_rnn.unroll == 2
+    assert_identical(nnx.state(loaded, nnx.Param), nnx.state(layer, nnx.Param))
 
 
 @pytest.mark.filterwarnings("ignore:carry_init")
