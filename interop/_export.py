@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import gc
 import os
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import jax
 import numpy as np
-from flax import nnx
+from safetensors import safe_open
 
 import jaxrnn
 from interop._description import Layer
@@ -26,6 +27,9 @@ from interop.writers import saved_model, tf1, torch
 from interop.writers._checks import check_layers, check_whole, keras_target
 from interop.writers.keras import build_model
 from jaxrnn.persistence import atomic_path
+from jaxrnn.persistence._tensors import named_arrays, to_stored
+
+_LARGE_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -135,7 +139,7 @@ def to_torch(module: Any) -> Any:
 
 
 def to_cudnn(module: Any) -> np.ndarray:
-    """cuDNN's flat buffer for a cell or layer. The second bias of each pair is zero where it can be.
+    """cuDNN's flat buffer for a cell or layer. Biases that can be summed are in the first set.
 
     Example:
         >>> interop.to_cudnn(jaxrnn.GRUCell(2, 5, rngs=nnx.Rngs(0))).shape
@@ -155,15 +159,16 @@ def _one_layer(module: Any, function: str) -> Layer:
 
 
 def _write_jaxrnn(module: Any, staged: Path) -> tuple[str, float]:
+    """`save` rebuilds the module from the file's config itself; this reads the weights back."""
     try:
         jaxrnn.save(module, staged)
-        loaded = jaxrnn.load(staged)
     except (TypeError, ValueError) as error:
         raise InteropError(str(error)) from error
-    sides = (jax.tree.leaves(nnx.state(one, nnx.Not(nnx.RngState))) for one in (module, loaded))
-    for ours, theirs in zip(*sides, strict=True):
-        if np.asarray(ours).data.cast("B") != np.asarray(theirs).data.cast("B"):
-            raise InteropError(f"{staged.name} was not read back as written. Check the disk.")
+    with safe_open(staged, "numpy", backend="pread") as file:
+        for name, array in named_arrays(module).items():
+            both = to_stored(name, array)[0], file.get_tensor(name)
+            if len({zlib.crc32(side.reshape(-1).view("B")) for side in both}) > 1:
+                raise InteropError(f"{staged.name} was not read back as written. Check the disk.")
     return "jaxrnn", 0.0
 
 
@@ -174,6 +179,8 @@ def _build_keras(subject: Subject, generation: int) -> Any:
 
 def _write_keras(subject: Subject, staged: Path, generation: int) -> tuple[str, float]:
     _build_keras(subject, generation).save(str(staged))
+    if staged.stat().st_size > _LARGE_BYTES:
+        gc.collect()  # Keras's objects refer to each other, and would keep their weights.
     package = require("keras" if generation == 3 else "tf_keras", "Exporting to Keras")
     loaded = package.models.load_model(str(staged), compile=False)
     name = f"Keras {package.__version__}"

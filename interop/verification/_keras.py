@@ -27,8 +27,9 @@ from interop.readers.tensorflow._locate import locate
 from interop.readers.tensorflow._objects import keras_metadata
 from interop.readers.tensorflow._protos import read_meta_graph
 from interop.verification import _stored
-from interop.verification._keras_config import check_harmless, entries, modernised
+from interop.verification._keras_config import UNSET, check_harmless, entries, modernised
 from interop.verification._keras_layers import record_keras_layer
+from interop.verification._keras_memory import assign_in_pieces, unset_initialiser
 from interop.verification._recording import ModelRecording, NotComparedError, Recording, Source
 from interop.writers._checks import call_keras
 
@@ -102,7 +103,8 @@ def _record_model(graph: Graph, config: Any, container: _Container, recording: R
     has_padding = any(port.padding is not None for port in ports)
     inputs = draw(ports, np.random.default_rng(0), steps=enough_steps(graph), padded=padded)
     nested = jax.tree.map(inputs.__getitem__, graph.input_structure)
-    model = _load(package, config, container, jax.tree.map(lambda a: a.shape, nested))
+    with package.utils.custom_object_scope({UNSET: unset_initialiser(package)}):
+        model = _load(package, config, container, jax.tree.map(lambda a: a.shape, nested))
     reference = f"Keras {package.__version__} loading the file"
     outputs = call_keras(model, nested)
     recording.model = ModelRecording(reference, inputs, outputs, padded and has_padding)
@@ -122,10 +124,13 @@ def _load(package: Any, config: Any, container: _Container, shapes: Any) -> Any:
         ) as file:
             file.attrs["model_config"] = json.dumps(config)
         return package.models.load_model(copy, compile=False)
-    model = package.models.model_from_json(json.dumps(config))
+    serialization = require(f"{package.__name__}.src.saving.serialization_lib", "Verifying")
+    with serialization.ObjectSharingScope():  # As when Keras opens a .keras file.
+        model = package.models.model_from_json(json.dumps(config))
     if not model.built:
         model.build(shapes)
     if weights.suffix == ".h5":
+        assign_in_pieces(model)
         model.load_weights(str(weights))
         return model
     # A checkpoint's root is the model, or holds it under a name.
@@ -136,7 +141,7 @@ def _load(package: Any, config: Any, container: _Container, shapes: Any) -> Any:
         root = model
         for name in reversed(path):
             root = checkpoint(**{name: root})
-    root.read(str(weights)).expect_partial().assert_nontrivial_match()
+    root.read(str(weights)).expect_partial().assert_existing_objects_matched()
     return model
 
 
@@ -176,8 +181,8 @@ def _in_hdf5(path: Path, stack: ExitStack) -> _Container:
         config = json.loads((folder / "config.json").read_bytes())
         version = json.loads((folder / "metadata.json").read_bytes())["keras_version"]
         path = folder / "model.weights.h5"
-    file = stack.enter_context(h5py.File(path, "r"))
-    attributes = {**file.attrs, **file.get("model_weights", file).attrs}
+    with h5py.File(path, "r", locking=False) as file:
+        attributes = {**file.attrs, **file.get("model_weights", file).attrs}
     if "model_config" in attributes:
         config = json.loads(attributes["model_config"])
     if isinstance(written := attributes.get("keras_version", version), bytes):
@@ -185,4 +190,4 @@ def _in_hdf5(path: Path, stack: ExitStack) -> _Container:
     by_lists = any(name.startswith("layer_names") for name in attributes)
     link = scratch / ("source.h5" if by_lists else "source.weights.h5")
     link.symlink_to(path.absolute())
-    return _Container(link, _stored.in_hdf5(file), config, written)
+    return _Container(link, _stored.in_hdf5(path), config, written)

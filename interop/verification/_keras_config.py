@@ -13,12 +13,18 @@ from interop.readers.keras._layers import LAYERS
 from interop.readers.keras._recurrent import CELLS, RECURRENT
 from interop.verification._recording import NotComparedError
 
+UNSET = "jaxrnn_unset"  # The initialiser of the matrices, which the caller provides.
 _HARMLESS = {
     *(*LAYERS, *CELLS, *RECURRENT, "Sequential", "Functional", "Model", "InputLayer"),
     *("TimeDistributed", "TFOpLambda", "SlicingOpLambda", "TensorShape"),
     *("__keras_tensor__", "__tuple__", "__slice__", "__ellipsis__"),
 }
 _TRAINING_ONLY = ("regularizer", "constraint", "compile_config", "training_config")
+_LARGE_WEIGHTS = {
+    "Embedding": ("embeddings_initializer",),
+    "Dense": ("kernel_initializer",),
+    **dict.fromkeys(("SimpleRNN", "LSTM", "GRU"), ("kernel_initializer", "recurrent_initializer")),
+}
 _CUDNN = {
     "CuDNNLSTM": ("LSTM", {"recurrent_activation": "sigmoid"}),
     "CuDNNGRU": ("GRU", {"recurrent_activation": "sigmoid", "reset_after": True}),
@@ -72,6 +78,7 @@ def _layer(name: str, given: Mapping[str, Any], keras1: bool) -> tuple[str, dict
         config = {key: item for key, item in config.items() if key not in unknown}
     name, fixed = _CUDNN.get(name, (name, {}))
     config |= fixed | {key: "zeros" for key in config if key.endswith("initializer")}
+    config |= dict.fromkeys(_LARGE_WEIGHTS.get(name.removesuffix("Cell"), ()), UNSET)
     if name in ("GRU", "GRUCell"):
         config.setdefault("reset_after", False)  # Before the option existed.
     if config.get("dtype") is not None and name != "Cast":

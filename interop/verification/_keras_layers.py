@@ -48,7 +48,8 @@ def record_keras_layer(
     directions = [built] if len(sides) == 1 else [built.forward_layer, built.backward_layer]
     for direction, own in zip(directions, arrays, strict=True):
         weights = [array for cell in own for array in cell]
-        direction.set_weights(_converted(direction, weights) if generation == 2 else weights)
+        converts = generation == 2 and type(direction).__name__ != "RNN"
+        direction.set_weights(_converted(direction, weights) if converts else weights)
 
     def run(inputs: np.ndarray, lengths: np.ndarray, carry: list[np.ndarray]) -> tuple[Any, Any]:
         states = iter(swap_states(layer, carry))

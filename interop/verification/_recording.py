@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -77,6 +78,8 @@ class Recording:
             self.gaps.append(
                 f"{what}, because its framework raised {type(error).__name__}: {cause!r}."
             )
+        if sum(array.nbytes for array in _arrays(self.outline)) >= _KEPT_BYTES:
+            gc.collect()  # Keras's objects refer to each other, and would keep their weights.
 
 
 class Source:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,35 +22,43 @@ class Stored(NamedTuple):
     read: Callable[[], np.ndarray]
 
 
-def in_hdf5(file: h5py.File) -> list[Stored]:
+def in_hdf5(path: Path) -> list[Stored]:
     """In the order in which Keras assigns them."""
-    group = file.get("model_weights", file)
-    if any(name.startswith("layer_names") for name in group.attrs):
-        layers = [group[name] for name in _names(group, "layer_names")]
-        datasets = [layer[name] for layer in layers for name in _names(layer, "weight_names")]
-    else:
-        keys: list[str] = []
-        file.visit(keys.append)
-        found = (file[key] for key in sorted(keys, key=_in_order))
+
+    def read(key: str) -> np.ndarray:
+        with h5py.File(path, "r", locking=False) as file:
+            return file[key][()]
+
+    with h5py.File(path, "r", locking=False) as file:
+        group = file.get("model_weights", file)
+        if any(name.startswith("layer_names") for name in group.attrs):
+            layers = [group[name] for name in _names(group, "layer_names")]
+            found = [layer[name] for layer in layers for name in _names(layer, "weight_names")]
+        else:
+            keys: list[str] = []
+            file.visit(keys.append)
+            found = [file[key] for key in sorted(keys, key=_in_order)]
         datasets = [one for one in found if isinstance(one, h5py.Dataset)]
-    return [Stored(one.name, one.shape, lambda one=one: one[()]) for one in datasets]  # type: ignore[misc]
+        return [Stored(one.name, one.shape, partial(read, one.name)) for one in datasets]
 
 
 def in_checkpoint(prefix: Path) -> list[Stored]:
     reader = require("tensorflow", "Verifying").compat.v1.train.NewCheckpointReader(str(prefix))
     shapes = reader.get_variable_to_shape_map()
     return [
-        Stored(key, tuple(shapes[key]), lambda key=key: reader.get_tensor(key))  # type: ignore[misc]
+        Stored(key, tuple(shapes[key]), partial(reader.get_tensor, key))
         for key in sorted(shapes, key=_in_order)
         if ".OPTIMIZER_SLOT" not in key
     ]
 
 
 def holds_values_of(stored: Stored, array: np.ndarray) -> bool:
-    """Whether these are the same numbers in any order, which no gate order can change."""
+    """Whether these have the same quantiles, which no order of gates or elements can change."""
     if stored.shape != array.shape:
         return False
-    ours, theirs = (np.sort(one, axis=None) for one in (array, stored.read()))
+    ours, theirs = (
+        np.sort(one, axis=None)[:: 1 + one.size // 4096].copy() for one in (array, stored.read())
+    )
     return theirs.dtype.kind == "f" and np.allclose(ours, theirs, rtol=1e-6, atol=1e-6)
 
 

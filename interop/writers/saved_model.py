@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from interop._probes import BATCH, Port
 from interop.describe import Subject
 from interop.describe._models import structs
 from interop.describe._subject import BARE
+from interop.model import Model
 from interop.writers.keras import build_model
 from interop.writers.tf1 import Tf1Graph, variable_name
 
@@ -45,16 +47,12 @@ def with_free_axes(subject: Subject) -> Subject:
 
 def write(subject: Subject, path: Path) -> str:
     """Says what the model is made of."""
-    reasons = []
+    if isinstance(subject.module, Model):
+        subject.graph()  # JAX cannot run a loaded model that has an obstacle either.
     for route, made_of in ((_of_keras, "Keras's layers"), (_of_tf1, "TensorFlow's LSTMCell")):
-        try:
+        with suppress(UnsupportedError):
             route(subject, path)
-        except UnsupportedError as reason:
-            reasons.append(reason)
-        else:
             return made_of
-    if subject.description is not None and subject.obstacle and subject.description.graph:
-        raise reasons[0]  # A loaded model that JAX cannot run either.
     _of_jax(subject, path)
     return "an XLA program from jax2tf"
 

@@ -56,7 +56,6 @@ def network(layer: Layer, target: str = "PyTorch") -> Network:
         _check(cell, target)
     forms = {
         (len(row), cell.kind, cell.recurrent_kernel.shape, cell.activation_fn)
-        + (cell.projection_kernel is None,)
         for row in rows
         for cell in row
     }
@@ -154,13 +153,19 @@ def run(module: Any, inputs: np.ndarray, lengths: np.ndarray, state: Any = None)
 
 
 _AFFINE = {"kernel": ("weight", True), "bias": ("bias", False)}
-_NORM = {"gamma": "weight", "beta": "bias", "moving_mean": "running_mean"}
-_NORM |= {"moving_variance": "running_var"}
+_NORM = {
+    "gamma": ("weight", False),
+    "beta": ("bias", False),
+    "moving_mean": ("running_mean", False),
+    "moving_variance": ("running_var", False),
+}
 # PyTorch's name for each weight, and whether its output and input axes move to the front.
 _TORCH_WEIGHTS = {
     "embedding": {"embeddings": ("weight", False)},
-    **dict.fromkeys(("dense", "conv"), _AFFINE),
-    **dict.fromkeys(("batch_norm", "layer_norm"), {k: (v, False) for k, v in _NORM.items()}),
+    "dense": _AFFINE,
+    "conv": _AFFINE,
+    "batch_norm": _NORM,
+    "layer_norm": _NORM,
 }
 
 

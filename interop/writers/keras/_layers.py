@@ -46,7 +46,8 @@ def layers_for(keras: Keras, operation: Operation, rank: int) -> list[Any]:
         elif scale != 1:
             weights = {name: (array * scale).astype(array.dtype) for name, array in weights.items()}
     class_name, arguments = _class_and_options(operation.kind, options, weights, rank)
-    layer = keras.layer(class_name, name=operation.name, trainable=operation.trainable, **arguments)
+    layer = keras.layer(class_name, name=operation.name, **arguments)
+    layer.trainable = operation.trainable
     if weights:
         keras.assign(lambda: layer, [weights[name] for name in _WEIGHTS if name in weights])
     return [*before, layer, *after]

@@ -38,12 +38,11 @@ class RecurrentCalls:
     def __call__(self, value: Value, states: list[Any]) -> tuple[list[Value], list[Any]]:
         """The sequences or last outputs, and the final states."""
         self._used, self._given, self._finals = 0, iter(states), []
-        if states and value.mask and self._options.get("masked_outputs") == "state":
-            if self._flags["return_sequences"]:
-                self._keras.refuse(
-                    f"how early Keras filled the masked steps of {self._name!r} from its initial "
-                    "state"
-                )
+        shows_state = self._options.get("masked_outputs") == "state"
+        if states and value.mask and shows_state and self._flags["return_sequences"]:
+            self._keras.refuse(
+                f"how early Keras filled the masked steps of {self._name!r} from its initial state"
+            )
         swap = is_time_major(self._layer)
         outputs = [self._swap_axes(value) if swap else value]
         for level in levels_of(self._layer):

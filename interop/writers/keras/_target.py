@@ -77,7 +77,10 @@ class Keras:
         if self.generation == 3:
             if function == "gather":
                 return self._gather(*operands, **keywords)
-            return getattr(self.package.ops, function)(*operands, **keywords)
+            result = getattr(self.package.ops, function)(*operands, **keywords)
+            # Keras would call it "add" or "add_1", as it may have called a layer of the source.
+            result._keras_history.operation.name = self.name(f"op_{function}")
+            return result
         found = require("tensorflow", "Exporting to Keras 2")
         if function == "take_along_axis":
             return self._take_along_time(found, *operands, **keywords)

@@ -15,9 +15,10 @@ MASK = np.arange(6) < LENGTHS[:, None]
 def randomised(module, seed=0):
     rng = np.random.default_rng(seed)
     state = nnx.state(module, nnx.Param)
-    draw = lambda array: jax.numpy.asarray(
-        0.5 * rng.standard_normal(array.shape).astype(array.dtype)
-    )
+
+    def draw(array):
+        return jax.device_put((0.5 * rng.standard_normal(array.shape)).astype(array.dtype))
+
     nnx.update(module, jax.tree.map(draw, state))
     module.eval()
     return module

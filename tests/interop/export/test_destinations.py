@@ -51,5 +51,5 @@ def test_a_file_that_gives_other_outputs_never_replaces_the_old_one(tmp_path, mo
 
 @pytest.mark.parametrize("wrong", ["model.h5", {"kernel": np.zeros(3)}])
 def test_only_modules_are_exported(wrong, tmp_path):
-    with pytest.raises(interop.InteropError, match="nnx.Module"):
+    with pytest.raises(interop.InteropError, match=r"nnx\.Module"):
         interop.export(wrong, tmp_path / "model.keras")

@@ -78,7 +78,7 @@ def test_padding_ids_and_a_carry_from_an_encoder():
             return jax.nn.softmax(self.decoder(self.embed(target), initial_carry=carry)[:, -1])
 
     model, source = randomised(Translator()), TOKENS * (TOKENS % 3 > 0)
-    with pytest.raises(interop.InteropError, match="'target'.*example="):
+    with pytest.raises(interop.InteropError, match=r"'target'.*example="):
         interop.to_keras(model)
     converted = interop.to_keras(model, example=(TOKENS, TOKENS))
     assert_close(converted([source, TOKENS[:, :4]]), model(source, TOKENS[:, :4]))
