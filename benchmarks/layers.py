@@ -27,7 +27,7 @@ class Shape(NamedTuple):
 class Work(NamedTuple):
     """A forward pass or, with a cotangent, training: gradients of the parameters and inputs.
 
-    Candidates return `((outputs, input gradient), parameter gradients)`; the first part is compared.
+    Candidates return `((outputs, input gradient), parameter gradients)`; the first is compared.
     """
 
     inputs: jax.Array

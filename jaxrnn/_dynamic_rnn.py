@@ -12,12 +12,12 @@ import jax.extend
 import jax.numpy as jnp
 from jax import lax
 
+from jaxrnn._cached_calls import call_compiled
 from jaxrnn._carry import check_carry
 from jaxrnn._context import Context, as_key
 from jaxrnn._layout import Layout
 from jaxrnn._masking import Run, place_like_batch, restarts_of, to_reverse_order
 from jaxrnn._per_row import needs_own_rows, row_by_row, spread_over_rows
-from jaxrnn._stateful import call_compiled
 from jaxrnn._types import Array, Engine, PyTree, Randomness, is_static
 from jaxrnn.cells._base import Cell, step_through
 from jaxrnn.cells._foreign import adapt

@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -51,7 +52,7 @@ def align(flags: Array, leaf: Array) -> Array:
 
 def where(flags: Array, chosen: Array, otherwise: Array | int) -> Array:
     """`jnp.where`, also for operands of one shape that an Explicit mesh lays out differently."""
-    operands = [flags, chosen, otherwise]
+    operands: list[Any] = [flags, chosen, otherwise]
     if any(jax.typeof(a).sharding.mesh.explicit_axes for a in operands):
         model = functools.reduce(operator.or_, (jnp.zeros_like(a, bool) for a in operands))
         sharding = jax.typeof(model).sharding
@@ -59,7 +60,7 @@ def where(flags: Array, chosen: Array, otherwise: Array | int) -> Array:
             jax.sharding.reshard(a, sharding) if jnp.shape(a) == model.shape else a
             for a in operands
         ]
-    return jnp.where(*operands)
+    return jnp.where(operands[0], operands[1], operands[2])
 
 
 def select(flags: Array | None, chosen: PyTree, otherwise: PyTree) -> PyTree:
@@ -132,11 +133,11 @@ def inert_if_unused(mask: Array | None, tree: PyTree) -> PyTree:
     )
 
 
-def fill_skipped(mask: Array | None, tree: PyTree) -> PyTree:
+def fill_skipped(mask: Array | None, tree: PyTree, *, reverse: bool = False) -> PyTree:
     """Replaces the skipped steps of a sequence by stand-ins."""
     if mask is None:
         return tree
-    spare = stand_ins(mask.any(-1), first_valid(mask, tree))
+    spare = stand_ins(mask.any(-1), first_valid(mask, tree, reverse=reverse))
     return select(mask, tree, jax.tree.map(lambda a: jnp.expand_dims(a, mask.ndim - 1), spare))
 
 

@@ -36,7 +36,7 @@ def keep_scale(
 
     With `time_axis`, `step` is a vector, and its axis is inserted there in the result.
     """
-    element_seed, step_seed = _mix(jax.random.bits(key, (2,), jnp.uint32) ^ salt(path)[None])
+    element_seed, step_seed = _mix(jax.random.bits(key, (2,), jnp.uint32) ^ salt(path))
     elements = _mix(_element_index(like) + element_seed)
     steps = _mix(jnp.asarray(step).astype(jnp.uint32) + step_seed)
     if time_axis is not None:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -54,16 +53,3 @@ class Snapshot:
 
     def _with(self, changes: Changes) -> list[Array]:
         return [changes.get(i, leaf) for i, leaf in enumerate(self.leaves)]
-
-
-def call_compiled(fn: Callable[..., PyTree], module: Any, *args: PyTree, **fixed: Hashable) -> Any:
-    """`fn(module, *args, **fixed)` under `jax.jit`, compiled once for modules of one structure."""
-    snapshot = Snapshot.of(module)
-    result, changes = _compiled(fn, tuple(fixed.items()), snapshot, args)
-    snapshot.write(module, changes)
-    return result
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _compiled(fn: Callable[..., PyTree], fixed: Any, snapshot: Snapshot, args: PyTree) -> PyTree:
-    return snapshot.call(lambda module: fn(module, *args, **dict(fixed)))

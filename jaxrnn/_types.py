@@ -17,8 +17,20 @@ Engine = Literal["auto", "reference", "scan", "fused"]
 
 def promote(*dtypes: Any) -> np.dtype:
     """The dtype that holds all of `dtypes`, also where the user asks for strict promotion."""
+    return jax.dtypes.canonicalize_dtype(_promoted(*dtypes))
+
+
+@functools.cache
+def _promoted(*dtypes: Any) -> np.dtype:
     with jax.numpy_dtype_promotion("standard"):
-        return jax.dtypes.canonicalize_dtype(functools.reduce(jnp.promote_types, dtypes))
+        return jnp.dtype(functools.reduce(jnp.promote_types, dtypes))
+
+
+def cast(value: Any, dtype: np.dtype) -> Array:
+    """`value` as an array of `dtype`, at no cost where it is one already."""
+    if isinstance(value, jax.Array) and value.dtype == dtype and not jax.typeof(value).weak_type:
+        return value
+    return jnp.asarray(value).astype(dtype)
 
 
 def is_inexact(leaf: Any) -> bool:

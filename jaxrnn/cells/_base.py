@@ -26,7 +26,7 @@ class Cell(Module, nnx.RNNCellBase):
     works as a cell; only jaxrnn's own cells and wrappers need this class.
     """
 
-    def __call__(  # type: ignore[override]
+    def __call__(
         self,
         carry: PyTree,
         inputs: PyTree,

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypedDict
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from flax.typing import Dtype, Initializer, PrecisionLike
 
@@ -16,7 +17,7 @@ from jaxrnn import activations
 from jaxrnn._context import Context
 from jaxrnn._masking import Run
 from jaxrnn._tracing import trace
-from jaxrnn._types import Array, PyTree, Shape, is_static, promote, shapes_of
+from jaxrnn._types import Array, PyTree, Shape, cast, is_static, promote, shapes_of
 from jaxrnn.cells._base import Cell, step_through
 from jaxrnn.engines._recurrence import Affine, Recurrence, State, Weights
 from jaxrnn.engines._scan import tuned_scan
@@ -90,7 +91,7 @@ class BuiltinCell(Cell):
 
     def _recurrent_weights(self) -> tuple[dict[str, Affine], dict[str, Array]]:
         """The last two fields of `Weights`."""
-        return {"hidden": Affine(self.recurrent_kernel[...])}, {}
+        return {"hidden": Affine(self.recurrent_kernel.get_value())}, {}
 
     def _zero_carry(self, zeros: Callable[[int], Any]) -> PyTree:
         return zeros(self.out_features)
@@ -121,7 +122,7 @@ class BuiltinCell(Cell):
         # One dispatch instead of one for each operation, when stepping outside of jit.
         step = _step if self._has_named_activations() else Recurrence.step
         state = step(recurrence, weights, state, inputs, context.state_scale(state[-1]))
-        return jax.tree.structure(carry).unflatten(state), state[-1].astype(recurrence.dtype)
+        return jax.tree.structure(carry).unflatten(state), cast(state[-1], recurrence.dtype)
 
     def advance_sequence(
         self, carry: PyTree, inputs: PyTree, context: Context, run: Run
@@ -134,7 +135,7 @@ class BuiltinCell(Cell):
         state, outputs = tuned_scan(recurrence, weights, state, inputs, scale, run)
         return jax.tree.structure(carry).unflatten(state), outputs
 
-    def _dtype(self, inputs: Array) -> Dtype:
+    def _dtype(self, inputs: Array) -> np.dtype:
         return promote(self.dtype) if self.dtype else promote(inputs.dtype, self.kernel.dtype)
 
     def _prepare(
@@ -144,14 +145,14 @@ class BuiltinCell(Cell):
         given = (jax.typeof(leaf).dtype for leaf in jax.tree.leaves(carry))
         dtype = promote(self._dtype(inputs), jnp.float32, *given)
         # Resolved now, because an engine may trace its products after the caller's context ends.
-        precision = self.precision or jax.config.jax_default_matmul_precision or "default"
+        precision = self.precision or jax.default_matmul_precision.value or "default"
         recurrence = Recurrence(
             self._equations(), self.gate_count, self._dtype(inputs), dtype, precision
         )
-        bias = None if self.bias is None else self.bias[...]
-        weights = Weights(Affine(self.kernel[...], bias), *self._recurrent_weights())
+        bias = None if self.bias is None else self.bias.get_value()
+        weights = Weights(Affine(self.kernel.get_value(), bias), *self._recurrent_weights())
         weights, state = jax.tree.map(
-            lambda leaf: jnp.asarray(leaf).astype(dtype), (weights, jax.tree.leaves(carry))
+            lambda leaf: cast(leaf, dtype), (weights, jax.tree.leaves(carry))
         )
         return recurrence, weights, tuple(state)
 

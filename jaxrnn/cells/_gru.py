@@ -85,7 +85,7 @@ class GRUCell(BuiltinCell):
         return GRUEquations(self.gate_fn, self.activation_fn, self.reset_after)
 
     def _recurrent_weights(self) -> tuple[dict[str, Affine], dict[str, Array]]:
-        kernel, gates_width = self.recurrent_kernel[...], 2 * self.hidden_features
+        kernel, gates_width = self.recurrent_kernel.get_value(), 2 * self.hidden_features
         if self.reset_after:
             return {"hidden": Affine(kernel, self._candidate_bias())}, {}
         gates, candidate = jnp.split(kernel, [gates_width], axis=1)
@@ -94,7 +94,7 @@ class GRUCell(BuiltinCell):
     def _candidate_bias(self) -> Array | None:
         if self.hidden_bias is None:
             return None
-        bias = self.hidden_bias[...]
+        bias = self.hidden_bias.get_value()
         return jnp.concatenate([jnp.zeros_like(bias), jnp.zeros_like(bias), bias])
 
     def _activations(self) -> tuple[activations.Activation, ...]:

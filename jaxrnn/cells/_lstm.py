@@ -132,9 +132,9 @@ class LSTMCell(BuiltinCell):
     def _recurrent_weights(self) -> tuple[dict[str, Affine], dict[str, Array]]:
         products, pointwise = super()._recurrent_weights()
         if self.projection_kernel is not None:
-            products["projection"] = Affine(self.projection_kernel[...])
+            products["projection"] = Affine(self.projection_kernel.get_value())
         if self.peepholes is not None:
-            pointwise = dict(zip("ifo", self.peepholes[...], strict=True))
+            pointwise = dict(zip("ifo", self.peepholes.get_value(), strict=True))
         return products, pointwise
 
     def _zero_carry(self, zeros: Callable[[int], Any]) -> LSTMState:

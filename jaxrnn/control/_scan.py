@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxrnn._cached_calls import call_cached
 from jaxrnn._layout import Layout
 from jaxrnn._masking import Run, inert_if_unused, place_like_batch, restarts_of
 from jaxrnn._tracing import trace
 from jaxrnn._types import Array, PyTree, is_static, shapes_of
-from jaxrnn.control._cache import call_cached
 from jaxrnn.control._examples import as_batch, returning_pair
 from jaxrnn.control._lockstep import anyone
 from jaxrnn.engines._reference import masked_scan

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxrnn._cached_calls import call_cached
 from jaxrnn._masking import place_like_batch, select
 from jaxrnn._tracing import Traced, trace
 from jaxrnn._types import Array, PyTree, shapes_of
-from jaxrnn.control._cache import call_cached
 from jaxrnn.control._examples import as_batch
 from jaxrnn.control._lockstep import anyone, borrow_unless
 from jaxrnn.engines._reference import widen

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxrnn._cached_calls import call_cached
 from jaxrnn._masking import place_like_batch, select, stand_ins, zero_skipped
 from jaxrnn._tracing import trace
 from jaxrnn._types import Array, PyTree, shapes_of
 from jaxrnn.control._bounded import bounded_loop, checked_max_steps
-from jaxrnn.control._cache import call_cached
 from jaxrnn.control._examples import as_batch, returning_pair
 from jaxrnn.control._lockstep import borrow_unless
 from jaxrnn.engines._reference import settle, widen

@@ -12,14 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxrnn._cached_calls import call_cached, call_compiled
 from jaxrnn._carry import check_carry
 from jaxrnn._context import Context
 from jaxrnn._masking import place_like_batch, select
-from jaxrnn._stateful import Changes, Snapshot, call_compiled
+from jaxrnn._stateful import Changes, Snapshot
 from jaxrnn._tracing import trace
 from jaxrnn._types import Array, PyTree, promote, shapes_of, structs_of
 from jaxrnn.cells._foreign import adapt
-from jaxrnn.control._cache import call_cached
 from jaxrnn.decoding._tabulated import tabulate
 from jaxrnn.engines._reference import in_container_of, loop_state, widen
 

@@ -82,7 +82,7 @@ class Passes:
                 products = Products(weights, multiply_for(chunk.rows))
                 blocks = blocks_at(projected, offset, chunk.rows, recurrence.gate_count)
                 new = recurrence.advance(weights, start, blocks, scale, products)
-                state = schedule.computed_once(select(live, new, state))
+                state = select(live, new, state)
                 output = zero_skipped(live, state[-1]).astype(recurrence.dtype)
                 if save:
                     saved = store(saved, Saved(start[stored], _joined(products.kept)), time)
@@ -198,13 +198,13 @@ class Passes:
             return dot(operand, layouts[name][0])
 
         def kernel_first(name: str, operand: Array) -> Array:
-            return schedule.computed_once(dot(layouts[name][1], operand, ((1,), (1,)))).T
+            return schedule.as_written(dot(layouts[name][1], operand, ((1,), (1,)))).T
 
         return lambda rows: kernel_first if schedule.puts_kernel_first(rows) else kernel_second
 
     def _accumulate(self, total: Affine, operand: Array, cotangent: Array) -> Affine:
         # XLA's faster CPU products take no transposed left operand.
-        by_feature = self.schedule.computed_once(operand.transpose(2, 0, 1))
+        by_feature = self.schedule.as_written(operand.transpose(2, 0, 1))
         kernel = self.recurrence.dot(by_feature, cotangent, ((1, 2), (0, 1)))
         bias = None if total.bias is None else total.bias + cotangent.sum((0, 1))
         return Affine(total.kernel + kernel, bias)

@@ -177,7 +177,8 @@ class _Linear:
     def split(self, leaves: Sequence[Any]) -> tuple[list[Array], PyTree, Sequence[Any]]:
         """`(primals, saved, tangents)`."""
         count = self.known.num_leaves
-        return *self.known.unflatten(leaves[:count]), leaves[count:]
+        primals, saved = self.known.unflatten(leaves[:count])
+        return primals, saved, leaves[count:]
 
 
 def _plain_tangents(*leaves: Array, linear: _Linear) -> list[Array]:

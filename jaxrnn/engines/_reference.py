@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxrnn._masking import (
     Run,
+    fill_skipped,
     first_valid,
     inert_if_unused,
     select,
@@ -38,6 +39,8 @@ def masked_scan(
     time_axis = run.batch_ndim
     original = Snapshot.of(module)
     snapshot = inert_if_unused(run.mask, original)
+    # Skipped inputs are replaced at once, outside the loop.
+    inputs = fill_skipped(run.mask, inputs, reverse=run.reverse)
     by_time = jax.tree.map(
         lambda leaf: jnp.moveaxis(leaf, time_axis, 0), (inputs, run.mask, run.restarts)
     )
@@ -52,12 +55,12 @@ def masked_scan(
     first = jax.tree.map(lambda leaf: leaf[0], (by_time[0], positions))
     carry, changes = loop_state(lambda state: call(state, *first)[0], carry, snapshot)
     fresh = None if run.restarts is None else widen(in_container_of(carry, run.fresh_carry), carry)
-    spare = None if run.mask is None else _spare_operands(carry, fresh, inputs, run)
+    spare = None if run.mask is None else _spare_carry(carry, fresh, run)
 
     def body(state: PyTree, now: PyTree) -> PyTree:
         (carry, changes), ((inputs, live, restart), position) = state, now
         start = carry if restart is None else select(restart, fresh, carry)
-        start, inputs = select(live, (start, inputs), spare)
+        start = select(live, start, spare)
         (new, changes), outputs = call((start, changes), inputs, position)
         return (select(live, widen(new, carry), carry), changes), zero_skipped(live, outputs)
 
@@ -110,16 +113,15 @@ def loop_state(
     probe: Callable[[PyTree], PyTree], carry: PyTree, snapshot: Snapshot
 ) -> tuple[PyTree, Changes]:
     """The first `(carry, changes)` of a loop whose body maps that pair as `probe` does."""
-    if jax.config.jax_disable_jit:
+    if jax.config.values["jax_disable_jit"]:
         return carry, {}  # A Python loop needs no fixed types.
     # Traced rather than run, so that the step's side effects do not happen.
     carry, changing = settle(lambda carry: trace(probe, (carry, {}))[0].blank_results(), carry)
     return carry, {index: widen(snapshot.leaves[index], new) for index, new in changing.items()}
 
 
-def _spare_operands(carry: PyTree, fresh: PyTree, inputs: PyTree, run: Run) -> PyTree:
-    """What each row computes on at skipped steps: the operands of its first valid step."""
+def _spare_carry(carry: PyTree, fresh: PyTree, run: Run) -> PyTree:
+    """What each row computes on at skipped steps: the carry of its first valid step."""
     assert run.mask is not None
-    inputs, restart = first_valid(run.mask, (inputs, run.restarts), reverse=run.reverse)
-    start = carry if restart is None else select(restart, fresh, carry)
-    return stand_ins(run.mask.any(-1), (start, inputs))
+    restart = first_valid(run.mask, run.restarts, reverse=run.reverse)
+    return stand_ins(run.mask.any(-1), carry if restart is None else select(restart, fresh, carry))

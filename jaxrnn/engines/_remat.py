@@ -57,7 +57,8 @@ def rematerialized(
     state = loop_state(lambda state: segment(state, window, first)[0], carry, snapshot)
 
     whole = steps - steps % size
-    groups, closed_over = [], []
+    groups: list[_Segments] = []
+    closed_over: list[list[Array]] = []
     for starts in filter(None, (range(0, whole, size), range(whole, steps, steps % size or 1))):
         example = state, _read(sequences, first, starts.step, axis), first
         traced, closure = trace(segment, *example)

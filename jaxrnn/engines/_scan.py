@@ -78,7 +78,7 @@ def _scan(
             rows_sorted=ragged,
             unroll=unroll,
         )
-        order = RowOrder.by_length(rows.mask) if ragged else RowOrder()
+        order = RowOrder.by_length(rows.mask) if ragged and rows.mask is not None else RowOrder()
         return Passes(recurrence, schedule, weights, rows, reverse, order)
 
     def forward(target: Target, operands: tuple[Weights, Rows], save: bool) -> PyTree:

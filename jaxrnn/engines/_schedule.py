@@ -59,8 +59,7 @@ class Schedule:
             size = min(
                 _CPU_RAGGED_CHUNK_ROWS / batch if rows_sorted else size, _CPU_RAGGED_CHUNK_STEPS
             )
-        count = min(steps, max(1, round(steps / size)))
-        return cls(on_cpu, batch, steps, math.ceil(steps / count), 1, tiers)
+        return cls(on_cpu, batch, steps, _size_near(size, steps), 1, tiers)
 
     @property
     def chunk_count(self) -> int:
@@ -74,12 +73,13 @@ class Schedule:
         """Whether to compute `h @ U` as `(U.T @ h.T).T`.
 
         A CPU product repacks its right operand on every call, so that should be the small one.
+        With more rows the transposes cost more than the packing.
         """
-        return self.on_cpu and rows >= 8 and self.steps >= 8
+        return self.on_cpu and 8 <= rows <= 64 and self.steps >= 8
 
-    def computed_once(self, tree: PyTree) -> PyTree:
-        """On a CPU, keeps XLA from folding a value into its consumers or recomputing it there."""
-        return lax.optimization_barrier(tree) if self.on_cpu else tree
+    def as_written(self, array: Array) -> Array:
+        """On a CPU, keeps XLA from folding a transpose back into a product."""
+        return lax.optimization_barrier(array) if self.on_cpu else array
 
     def over_steps(
         self,
@@ -152,3 +152,12 @@ class Schedule:
         by_chunk = jnp.pad(by_step, (0, -self.steps % self.chunk_size))
         needed = by_chunk.reshape(self.chunk_count, self.chunk_size).max(1)
         return jnp.pad(needed[::-1] if descending else needed, (0, 1), constant_values=-1)
+
+
+def _size_near(wanted: float, steps: int) -> int:
+    """A chunk size close to `wanted` whose last window repeats few steps."""
+
+    def cost(size: int) -> float:
+        return (-steps % size) / steps + 0.05 * abs(math.log(size / wanted))
+
+    return min(range(1, min(steps, math.ceil(2 * wanted)) + 1), key=cost)

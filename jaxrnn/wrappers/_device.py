@@ -11,10 +11,11 @@ from flax import nnx
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
+from jaxrnn._cached_calls import call_compiled
 from jaxrnn._context import Context
 from jaxrnn._masking import Run
 from jaxrnn._placement import current_sharding, is_staging, move, replicated
-from jaxrnn._stateful import Snapshot, call_compiled
+from jaxrnn._stateful import Snapshot
 from jaxrnn._types import Array, PyTree
 from jaxrnn.cells._foreign import adapt
 from jaxrnn.wrappers._base import Wrapper

@@ -126,7 +126,7 @@ class DropoutWrapper(Wrapper):
 
 def _checked_rate(name: str, rate: Any) -> Any:
     """A number is part of the module's structure; a JAX array is data, so it may change freely."""
-    is_number = isinstance(rate, numbers.Real | np.ndarray | jax.Array) and np.shape(rate) == ()
+    is_number = isinstance(rate, numbers.Real) or getattr(rate, "shape", None) == ()
     if is_number and (isinstance(rate, jax.core.Tracer) or 0 <= np.asarray(rate) < 1):
         return nnx.data(rate) if isinstance(rate, jax.Array) else nnx.static(float(rate))
     raise ValueError(

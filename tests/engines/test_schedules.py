@@ -21,8 +21,7 @@ INPUTS = normal(0, BATCH, STEPS, FEATURES)
 def small_chunks():
     """Makes a small job take the paths of a large one: chunks of 4 steps, the last overlapping."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_schedule, "_CPU_CHUNK_ROWS", 4 * BATCH)
-        patch.setattr(_schedule, "_CPU_RAGGED_CHUNK_ROWS", 4 * BATCH)
+        patch.setattr(_schedule, "_size_near", lambda _, steps: min(4, steps))
         patch.setattr(_scan, "_FEWEST_SORTED_MULTIPLICATIONS", 0)
         yield
 

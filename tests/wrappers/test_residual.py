@@ -38,6 +38,17 @@ def test_adds_leaf_by_leaf():
     assert_close(outputs, {name: 2 * leaf for name, leaf in inputs.items()})
 
 
+@pytest.mark.parametrize("shape", [(), (FEATURES,)])
+def test_function_that_reads_a_parameter_from_elsewhere_sees_its_updates(shape):
+    gain = nnx.Param(jnp.zeros(shape))
+    layer = jaxrnn.RNN(
+        jaxrnn.ResidualWrapper(Identity(), residual_fn=lambda x, y: gain[...] * x + y)
+    )
+    for factor in (1, 2):
+        gain[...] = jnp.full(shape, float(factor))
+        assert_close(layer(INPUTS), (factor + 1) * INPUTS)
+
+
 def test_function_with_state_of_its_own_runs_once_per_step():
     class Counter(nnx.Module):
         def __init__(self):

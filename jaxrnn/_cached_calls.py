@@ -1,15 +1,43 @@
-"""Spares un-jitted calls a compilation, although their callbacks may be new objects each time."""
+"""Lets un-jitted calls reuse their compiled programs, and never with stale values."""
 
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 
 from jaxrnn._placement import is_staging
+from jaxrnn._stateful import Snapshot
 from jaxrnn._tracing import trace
 from jaxrnn._types import PyTree
+
+
+def call_compiled(fn: Callable[..., PyTree], module: Any, *args: PyTree, **fixed: Hashable) -> Any:
+    """`fn(module, *args, **fixed)`, compiled once for all modules of one structure."""
+    snapshot, options = Snapshot.of(module), tuple(fixed.items())
+    try:
+        result, changes = _by_structure(fn, options, snapshot, args)
+    except _ReadsOtherArrays:
+        result, changes = call_cached(functools.partial(_call, fn, options), snapshot, args)
+    snapshot.write(module, changes)
+    return result
+
+
+class _ReadsOtherArrays(Exception):
+    """Part of the module reads arrays from elsewhere, whose old values a cache would keep."""
+
+
+def _call(fn: Callable[..., PyTree], options: Any, snapshot: Snapshot, args: PyTree) -> PyTree:
+    return snapshot.call(lambda module: fn(module, *args, **dict(options)))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _by_structure(fn: Callable[..., PyTree], options: Any, *arguments: PyTree) -> PyTree:
+    traced, closure = trace(functools.partial(_call, fn, options), *arguments)
+    if any(isinstance(value, jax.Array) for value in closure):
+        raise _ReadsOtherArrays
+    return traced(closure, *arguments)
 
 
 def call_cached(fn: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
