@@ -25,10 +25,9 @@ class Scope:
         self.stored: dict[str, np.ndarray] = {}
         self.used: set[str] = set()
         self._outer = outer
-        self._root: Scope = self if outer is None else outer._root
         self._producers = {name: node for node in graph.node for name in node.output}
         self._computed: dict[str, np.ndarray] = {}
-        self._computed_bytes = 0
+        self._copies: list[int] = [] if outer is None else outer._copies  # Bytes, model-wide.
 
     def value(self, name: str, depth: int = 0) -> np.ndarray:
         scope = self._owner(name)
@@ -89,8 +88,10 @@ class Scope:
         # Cast may widen its input eightfold; the other operators only move values.
         growth = 8 if node.op_type == "Cast" else 1
         copied = inputs if node.op_type in ("Concat", "Cast", "Reshape") else []
-        self._root._computed_bytes += growth * sum(x.nbytes for x in copied if x is not None)
-        check_bytes("The model", self._root._computed_bytes)
+        self._copies[:] = [
+            sum(self._copies) + growth * sum(x.nbytes for x in copied if x is not None)
+        ]
+        check_bytes("The model", sum(self._copies))
         options = {item.name: onnx.helper.get_attribute_value(item) for item in node.attribute}
         if "to" in options:
             options["to"] = onnx.helper.tensor_dtype_to_np_dtype(options["to"])

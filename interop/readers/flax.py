@@ -91,7 +91,7 @@ def _cell(module: Any, params: Any) -> Cell:
     inputs, hidden = (_dense_layers(params, side, kind) for side in "ih")
     kernel, recurrent = (_joined(side, "kernel") for side in (inputs, hidden))
     width = len(recurrent)
-    arrays = {
+    arrays: dict[str, Any] = {
         "kernel": kernel,
         "recurrent_kernel": recurrent,
         "bias": _joined(hidden if kind == "lstm" else inputs, "bias"),

@@ -13,7 +13,7 @@ from interop._errors import InteropError, UnsupportedError
 from interop._extras import require
 from interop._files import check_file, first_bytes
 from interop._gates import gate_count
-from interop._limits import check_bytes, check_tensors
+from interop._limits import MAX_NESTING, check_bytes, check_tensors
 from interop._source import Description, Hints
 from interop.readers._cells import (
     as_weights,
@@ -42,6 +42,8 @@ _SCALED_ACTIVATIONS: dict[str, tuple[tuple[float, ...], dict[str, tuple[float, .
         {"hard_sigmoid_keras2": (0.2, 0.5), "hard_sigmoid_keras3": (1 / 6, 0.5)},
     ),
 }
+_MAX_RANK = 8  # Shorter int64 vectors are axes and shapes, not weights.
+_MAX_NODES = 1_000_000  # With every function inlined.
 _WEIGHT_INPUTS = {"W": 1, "R": 2, "B": 3, "P": 7}
 
 
@@ -65,6 +67,7 @@ def read(path: Path, hints: Hints) -> Description:
             f"{path} is a truncated or damaged ONNX model. Download or export it again."
         ) from error
     if model.functions:
+        _check_inlined_size(path, model)
         model = require("onnx.inliner", "Reading an ONNX model").inline_local_functions(model)
     graphs = list(_graphs(model.graph, None))
     stored = [(scope, *item) for graph, scope in graphs for item in _stored_tensors(graph)]
@@ -76,6 +79,8 @@ def read(path: Path, hints: Hints) -> Description:
     cells: dict[Any, Cell] = {}
     for graph, scope in graphs:
         for node in graph.node:
+            if not node.op_type.endswith(tuple(_KINDS)):
+                continue
             name = node.name or node.op_type.lower()
             name = unused_name(name, description.layers | description.refused)
             if node.op_type in _KINDS and node.domain in ("", "ai.onnx"):
@@ -85,15 +90,38 @@ def read(path: Path, hints: Hints) -> Description:
                     description.refused[name] = str(error)
                 else:
                     description.notes += _notes(name, node, scope)
-            elif node.op_type.endswith(("LSTM", "GRU")):
+            else:
                 description.refused[name] = (
                     f"{node.domain}.{node.op_type} is not a standard ONNX operator. "
                     "Use the model as it was before it was quantised or optimised."
                 )
     for scope, name, _ in stored:
-        if name not in scope.used:
-            description.tensors[unused_name(name, description.tensors)] = scope.stored[name]
+        array = scope.stored[name]
+        is_shape = array.dtype == np.int64 and array.ndim < 2 and array.size <= _MAX_RANK
+        if array.dtype.kind in "OSU":
+            description.skipped.append(name)
+        elif name not in scope.used and not is_shape:
+            description.tensors[unused_name(name, description.tensors)] = array
     return description
+
+
+def _check_inlined_size(path: Path, model: Any) -> None:
+    functions: dict[tuple[str, str], list[Any]] = {}
+    for function in model.functions:
+        functions.setdefault((function.domain, function.name), []).extend(function.node)
+    pending, count = [(model.graph.node, 0)], 0
+    while pending:
+        nodes, depth = pending.pop()
+        count += len(nodes)
+        if count > _MAX_NODES or depth > MAX_NESTING:
+            raise InteropError(
+                f"{path} has more than {_MAX_NODES:,} nodes or {MAX_NESTING} nested calls, which "
+                "are the limits. Export the recurrent part of the model alone."
+            )
+        for node in nodes:
+            bodies = [item.g.node for item in node.attribute if item.HasField("g")]
+            bodies.append(functions.get((node.domain, node.op_type), ()))
+            pending += [(body, depth + 1) for body in bodies if body]
 
 
 def _graphs(graph: Any, outer: Scope | None) -> Iterator[tuple[Any, Scope]]:
@@ -158,7 +186,7 @@ def _layer(onnx: Any, node: Any, scope: Scope, cells: dict[Any, Cell]) -> Layer:
     arrays = {key: as_weights(key, scope.value(name)) for key, name in names.items() if name}
     if any(key not in arrays or arrays[key].ndim != 3 for key in "WR"):
         raise InteropError("Its inputs W and R must have three axes. The file is damaged.")
-    hidden = options.get("hidden_size", arrays["R"].shape[2])
+    hidden: int = options.get("hidden_size") or arrays["R"].shape[2]
     rows = gate_count(kind) * hidden
     shapes = {
         "W": (count, rows, arrays["W"].shape[2]),

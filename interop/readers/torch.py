@@ -18,7 +18,7 @@ from interop._extras import require
 from interop._files import first_bytes
 from interop._limits import MAX_NESTING, check_bytes, check_entries, check_tensors
 from interop._source import Description, Hints
-from interop.readers._cells import as_weights, check_shapes, kind_with
+from interop.readers._cells import as_weights, check_shapes, kind_with, unused_name
 from interop.readers.cudnn import buffer_layout, named_cell, named_stack
 
 _PARAMETER = re.compile(r"(weight_(ih|hh|hr)|bias_(ih|hh))(_l(?P<layer>\d{1,4})(_reverse)?)?")
@@ -49,9 +49,14 @@ def read(path: Path, hints: Hints) -> Description:
         format="PyTorch state dict", layers={}, tensors=tensors, skipped=skipped
     )
     matches = [match for key in tensors if (match := _FIRST_KERNEL.fullmatch(key))]
-    for prefix, single_cell in {match[1]: not match[2] for match in matches}.items():
-        own = {key[len(prefix) :]: tensors[key] for key in tensors if key.startswith(prefix)}
-        name = prefix.removesuffix(".") or "rnn"
+    modules: dict[str, dict[str, np.ndarray]] = {match[1]: {} for match in matches}
+    for key, array in tensors.items():
+        for start in (0, *(dot.end() for dot in re.finditer(r"\.", key))):
+            if key[:start] in modules:
+                modules[key[:start]][key[start:]] = array
+    for prefix, own in modules.items():
+        single_cell = "weight_ih_l0" not in own
+        name = unused_name(prefix.removesuffix(".") or "rnn", description.layers)
         try:
             kind, arrays = _standard_parameters(name, own, single_cell)
         except InteropError as error:

@@ -15,6 +15,7 @@ import numpy as np
 from interop._errors import UnsupportedError
 from interop._extras import require
 from interop._source import Hints
+from interop.readers.tensorflow import recognises
 from interop.readers.tensorflow._dataflow import Tensor
 from interop.readers.tensorflow._layers import GraphLayers
 from interop.readers.tensorflow._ports import Ports, ports_of
@@ -34,6 +35,8 @@ class GraphRun(NamedTuple):
 
 def graph_runners(path: Path, hints: Hints) -> dict[str, GraphRunner]:
     """A runner for each layer that was read from the file's graph, by the layer's name."""
+    if not recognises(path):
+        return {}
     reading = read_with_graph(path, hints)
     graph = reading.graph
     if graph is None:

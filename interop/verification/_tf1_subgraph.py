@@ -29,6 +29,8 @@ ALLOWED_OPS = frozenset(
     SplitV Squeeze StatefulPartitionedCall StatelessIf StatelessRandomGetKeyCounter
     StatelessRandomUniformV2 StatelessWhile StopGradient StridedSlice Sub Sum Switch Tanh
     TensorArrayGatherV3 TensorArrayReadV3 TensorArrayScatterV3 TensorArraySizeV3 TensorArrayV3
+    TensorArrayGatherV2 TensorArrayReadV2 TensorArrayScatterV2 TensorArraySizeV2 TensorArrayV2
+    TensorArrayWriteV2
     TensorArrayWriteV3 TensorListElementShape TensorListFromTensor TensorListGetItem
     TensorListLength TensorListPushBack TensorListReserve TensorListSetItem TensorListStack Tile
     Transpose Unpack VarHandleOp Variable VariableV2 While ZerosLike

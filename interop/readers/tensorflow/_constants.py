@@ -86,10 +86,13 @@ class Constants:
             tf, proto = require("tensorflow", "Reading a graph"), node.attribute("value")
             # One value may stand for all the elements of a huge shape.
             self._spend(math.prod(stored_shape(node) or ()) * tf.as_dtype(proto.dtype).size)
+            if content := proto.tensor_content:  # make_ndarray would copy it once more.
+                dtype = tf.as_dtype(proto.dtype).as_numpy_dtype
+                return np.frombuffer(content, dtype).reshape(stored_shape(node) or ())
             return tf.make_ndarray(proto)
         inputs: list[Any] = [self.value(item) for item in node.inputs]
         options = [(key, node.attribute(key)) for key in _OPTIONS]
-        key = (node.op, tensor.port, *options, *map(array_identity, inputs))
+        key = (node.op, tensor.port, _squeezed_axes(node), *options, *map(array_identity, inputs))
         if key not in self._results:
             self._spend(_new_bytes(node.op, inputs))
             with np.errstate(all="ignore"):
@@ -197,6 +200,10 @@ def _slice(_: Tensor, value: Any, begin: Any, size: Any) -> Any:
     ]
 
 
+def _squeezed_axes(node: Node) -> tuple[int, ...] | None:
+    return tuple(getattr(node.attribute("squeeze_dims"), "i", ())) or None
+
+
 def _cast(tensor: Tensor, value: Any) -> Any:
     dtype = require("tensorflow", "Reading a graph").as_dtype(tensor.node.attribute("DstT"))
     return value.astype(dtype.as_numpy_dtype)
@@ -214,6 +221,8 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "Cast": _cast,
     "Range": lambda _, start, stop, step: np.arange(start, stop, step, dtype=start.dtype),
     "Reshape": lambda _, a, shape: a.reshape(shape),
+    "Squeeze": lambda t, a: a.squeeze(_squeezed_axes(t.node)),
+    "ExpandDims": lambda _, a, axis: np.expand_dims(a, axis.item()),
     "Transpose": lambda _, a, order: a.transpose(order),
     "ConcatV2": lambda _, *items: np.concatenate(items[:-1], int(items[-1])),
     "Concat": lambda _, axis, *items: np.concatenate(items, int(axis)),

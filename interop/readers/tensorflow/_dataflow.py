@@ -7,6 +7,7 @@ stand for control flow: `LoopVar(initial)` with its `next` value, `Exit(variable
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -89,6 +90,11 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.name}>"
+
+    @property
+    def in_gradient(self) -> bool:
+        """Only its name tells a gradient's operation from the model's own."""
+        return bool(re.search(r"(^|/)gradient(s|_tape)(_\d+)?/", self.name))
 
     def attribute(self, name: str, default: Any = None) -> Any:
         """An attribute's value. Files may leave out one that has its default."""

@@ -71,7 +71,7 @@ class Equations:
                 row[:] = 0 if vector is None else vector
             return filled
 
-        arrays = {"recurrent_kernel": np.concatenate(recurrent_kernels, axis=1)}
+        arrays: dict[str, Any] = {"recurrent_kernel": np.concatenate(recurrent_kernels, axis=1)}
         if any(bias is not None for bias in (*biases, self.hidden_bias)):
             arrays["bias"] = rows(biases).ravel()
             if self.kind == "gru" and self.options["reset_after"]:

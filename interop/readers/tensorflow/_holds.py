@@ -39,7 +39,7 @@ def release(patterns: Patterns, tensor: Tensor) -> Released:
     ended, live = tensor.inputs[1:] if ended_if_true else tensor.inputs[:0:-1]
     inner = release(patterns, live)
     if tensor.op == "Select":
-        return Released(inner.value, inner.held | {ended}, bound or inner.lengths)
+        return Released(inner.value, inner.held | {ended}, inner.lengths or bound)
     # Unrolled graphs branch on the shortest row too; past it, the other rows are still live.
     other = release(patterns, ended)
     if other.value == inner.value:
@@ -86,7 +86,10 @@ def _liveness(patterns: Patterns, predicate: Tensor) -> tuple[bool, Tensor | Non
         time, bound = node.inputs[time_at], node.inputs[1 - time_at]
         fixed = patterns.constants.value(time)
         unrolled = fixed is not None and fixed.ndim == 0 and fixed.dtype.kind == "i"
-        if not bound.node.loops and (unrolled or is_counter(patterns, uncast(time))):
+        counted = (
+            is_counter(patterns, time := uncast(time)) and time.node.loop not in bound.node.loops
+        )
+        if counted or (unrolled and not bound.node.loops):
             return ended, uncast(bound)
     if node.op in ARRAY_READS and _BOOL in (
         node.attribute("dtype"),
@@ -94,5 +97,5 @@ def _liveness(patterns: Patterns, predicate: Tensor) -> tuple[bool, Tensor | Non
     ):
         return (False, None) if is_counter(patterns, node.inputs[1]) else None
     if node.op == "LoopVar":  # The `finished` of raw_rnn and of decoders.
-        return True, None
+        return True, predicate
     return None

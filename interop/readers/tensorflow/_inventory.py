@@ -11,7 +11,13 @@ import numpy as np
 from interop.readers._cells import unused_name
 from interop.readers.tensorflow._constants import Constants, stored_shape, variable_name
 from interop.readers.tensorflow._dataflow import Dataflow, Node, Tensor, reachable
-from interop.readers.tensorflow._names import is_cell_variable, layer_scope, standard_cell
+from interop.readers.tensorflow._names import (
+    CUDNN_BUFFER,
+    is_cell_variable,
+    layer_scope,
+    standard_cell,
+    variable_scope,
+)
 from interop.readers.tensorflow._steps import BLOCK_OPS, Step
 
 _UNKNOWN_CELL = (
@@ -20,6 +26,7 @@ _UNKNOWN_CELL = (
     "in Flax; tf.train.load_checkpoint gives its weights."
 )
 _INDICES = (3, 9)  # In TensorFlow's DataType: int32 and int64.
+_CUDNN_OPS = ("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3")
 # What may lie between a stored matrix and the product that applies it.
 _WEIGHT_TRANSFORMS = (
     *("Concat", "StridedSlice", "Split", "Cast", "Transpose", "Reshape"),
@@ -36,7 +43,8 @@ class Inventory:
         # Each stored matrix that is multiplied by, and whether that may be in a recurrence.
         self._applied: dict[Node, bool] = {}
         for node in flow.nodes:
-            if "MatMul" in node.op or node.op in (*BLOCK_OPS, "Einsum"):
+            is_product = "MatMul" in node.op or node.op in (*BLOCK_OPS, "Einsum")
+            if is_product and not node.in_gradient:
                 for source in _weights_behind(node):
                     recurrent = bool(node.loops) or node.op in BLOCK_OPS
                     recurrent |= is_cell_variable(self._name(source))
@@ -76,13 +84,15 @@ class Inventory:
                 refused[name] = self._missing_beside(node) or reason
         return refused
 
-    def applied_scopes(self) -> tuple[str, ...]:
-        """The scopes, in the checkpoint, of the variables whose use the graph shows."""
-        keys = [key for node in self._applied if (key := self._constants.keys.get(node))]
-        return tuple(
-            {key[: key.rfind("/") + 1] or key for key in keys}
-            | {cell[0] for key in keys if (cell := standard_cell(key))}
-        )
+    def applied_scopes(self) -> set[str]:
+        """The `variable_scope`s, in the checkpoint, whose use the graph shows."""
+        keys = map(self._constants.keys.get, self._applied)
+        return {variable_scope(key) for key in keys if key}
+
+    def cudnn_refusals(self) -> dict[str, str]:
+        """By name, the layers that the graph hands to cuDNN."""
+        nodes = (node for node in self._flow.nodes if node.op in _CUDNN_OPS)
+        return {node.name.rpartition("/")[0] or node.name: CUDNN_BUFFER for node in nodes}
 
     def unstored(self) -> list[str]:
         """The matrices that the graph applies and the checkpoint lacks."""
@@ -90,7 +100,12 @@ class Inventory:
 
     def other_tensors(self, variables: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         taken = {self._constants.keys.get(node) for node in self._taken}
-        tensors = {key: array for key, array in variables.items() if key not in taken}
+        # The keys of an object checkpoint, such as variables/3, say less than the graph's names.
+        names = {key: self._name(node) for node, key in self._constants.keys.items()}
+        tensors: dict[str, np.ndarray] = {}
+        for key, array in variables.items():
+            if key not in taken:
+                tensors[unused_name(names.get(key, key), tensors)] = array
         # Freezing turns a variable into a constant and keeps the operation that read it.
         reads = (n for n in self._flow.all_nodes if re.search("/read$|ReadVariableOp", n.name))
         frozen = {tensor.node for node in reads for tensor in node.inputs}

@@ -15,6 +15,7 @@ from interop.readers.tensorflow._constants import Constants
 from interop.readers.tensorflow._directions import Directions, Pair, Run
 from interop.readers.tensorflow._inline import dataflow
 from interop.readers.tensorflow._inventory import Inventory
+from interop.readers.tensorflow._named_cells import Options
 from interop.readers.tensorflow._names import layer_scope
 from interop.readers.tensorflow._patterns import Dropped, Patterns
 from interop.readers.tensorflow._steps import Step, find_steps
@@ -77,6 +78,10 @@ class GraphLayers:
     def _layer(self, name: str, level: Run | Pair) -> described.Layer:
         if isinstance(level, Pair):
             cells = [self._cell(name, run.tower.parts) for run in (level.forward, level.backward)]
+            if level.merged is None:
+                self._note(
+                    f"The graph does not join the outputs of {name}; here they are concatenated."
+                )
             return described.Bidirectional(cells[0], cells[1], level.merge)
         return described.Recurrent(
             self._cell(name, level.tower.parts), level.reverse, level.keep_order
@@ -142,10 +147,9 @@ class GraphLayers:
         """Loads a cell without what surrounds it if the user asks; else gives the refusal."""
         step = thread.steps[0]
         name = self._scope(step)
-        given = {f"{name}.cells_only", "cells_only"} & set(hints.values)
-        if not (given and hints.ask(name, "cells_only", False)):
-            remedy = f"values={{'{name}.cells_only': True}} loads its cells without that."
-            return [(step, f"{problem} {remedy}")]
+        options = Options(name, hints)
+        if not options.cells_only():
+            return [(step, f"{problem} {options.cells_only_remedy()}")]
         if step.equations.key not in self._cells:
             name = unused_name(name, self.description.layers)
             self.description.layers[name] = described.Recurrent(self._plain_cell(name, thread))

@@ -38,9 +38,8 @@ def recognises(path: Path) -> bool:
 def locate(path: Path) -> Files:
     path = path.absolute()  # TensorFlow would take a name such as gs://x for a remote one.
     if path.is_dir() and not _beside(path, ".index").exists():
-        files = _saved_model_in(path) or _checkpoint(_latest_in(path))
-    else:
-        files = _checkpoint(_latest_in(path.parent)) if _is_state_file(path) else _from_name(path)
+        return _saved_model_in(path) or _checkpoint(_latest_in(path))
+    files = _checkpoint(_latest_in(path.parent)) if _is_state_file(path) else _from_name(path)
     if files is None:
         raise InteropError(f"{path} is not a TensorFlow checkpoint, SavedModel or graph.")
     return files
@@ -74,7 +73,7 @@ def _from_name(path: Path) -> Files | None:
 
 def _saved_model_in(folder: Path) -> Files | None:
     graph = next((folder / name for name in _SAVED_MODEL_NAMES if (folder / name).exists()), None)
-    return graph and Files(graph, folder / "variables" / "variables", saved_model=True)
+    return Files(graph, folder / "variables" / "variables", saved_model=True) if graph else None
 
 
 def _checkpoint(prefix: Path) -> Files:
@@ -95,11 +94,14 @@ def _has_parts(prefix: Path) -> bool:
 
 
 def _prefixes_in(folder: Path) -> list[Path]:
-    parts = (_PART.fullmatch(path.name) for path in folder.iterdir())
-    return sorted({folder / part[1] for part in parts if part})
+    parts = [part for path in folder.iterdir() if (part := _PART.fullmatch(path.name))]
+    # Other programs put a .meta file beside a model too.
+    return sorted({folder / p[1] for p in parts if p[2] != "meta" or _is_table(folder / p[1])})
 
 
 def _is_table(path: Path) -> bool:
+    if not path.is_file():
+        return False
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - len(_TABLE_MAGIC)))
         return file.read() == _TABLE_MAGIC

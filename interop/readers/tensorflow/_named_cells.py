@@ -17,11 +17,12 @@ from interop._limits import MAX_ENTRIES
 from interop._source import Hints
 from interop.readers._cells import as_weights
 
+FUSED_CELLS = ("lstm_fused_cell", "lstm_block_wrapper", "LSTMBlockFusedCell")
 CELL_SCOPES: dict[str, Kind] = {
     **dict.fromkeys(("basic_rnn_cell", "BasicRNNCell"), "simple"),
     **dict.fromkeys(("gru_cell", "GRUCell", "GRUBlockCell", "cudnn_compatible_gru_cell"), "gru"),
     **dict.fromkeys(("basic_lstm_cell", "BasicLSTMCell", "lstm_cell", "LSTMCell"), "lstm"),
-    **dict.fromkeys(("lstm_fused_cell", "lstm_block_wrapper", "LSTMBlockCell"), "lstm"),
+    **dict.fromkeys(("LSTMBlockCell", *FUSED_CELLS), "lstm"),
     "cudnn_compatible_lstm_cell": "lstm",
 }
 # Applied in order to a variable's lower-cased name within its cell.
@@ -56,6 +57,17 @@ class Options:
 
     def flag(self, option: str, default: bool) -> bool:
         return self._ask(option, default, "True or False", lambda value: isinstance(value, bool))
+
+    def cells_only(self) -> bool:
+        """Never asked for, because a cell without its wrapper is not the layer."""
+        return self.given("cells_only") and self.flag("cells_only", False)
+
+    def cells_only_remedy(self) -> str:
+        return f"values={{'{self._layer}.cells_only': True}} loads its cells without that."
+
+    def cell_class(self) -> str:
+        classes = tuple(CELL_SCOPES)
+        return self._ask("class", None, f"one of {classes}", classes.__contains__)
 
     def count(self, option: str, default: int) -> int:
         def valid(value: Any) -> bool:
@@ -93,14 +105,14 @@ def widths(cell: AnyCell) -> tuple[int, int]:
 
 
 def named_cell(
-    cell_scope: str, scope: str, variables: Mapping[str, np.ndarray], options: Options
+    cell_class: str, scope: str, variables: Mapping[str, np.ndarray], options: Options
 ) -> Cell:
-    """The cell whose variables, named from `scope` on, are those of the class of `cell_scope`."""
-    kind, arrays = CELL_SCOPES[cell_scope], _current_names(variables)
-    fixed = cell_scope.startswith("cudnn_compatible")
+    """The cell whose variables, named from `scope` on, are those of `cell_class`."""
+    kind, arrays = CELL_SCOPES[cell_class], _current_names(variables)
+    fixed = cell_class.startswith("cudnn_compatible")
     rows, columns = _matrix_shape(arrays, "gates/kernel" if kind == "gru" else "kernel")
     hidden = columns // (2 if kind == "gru" else gate_count(kind))
-    extras = kind == "lstm" and not fixed and "basic" not in cell_scope.lower()
+    extras = kind == "lstm" and not fixed and "basic" not in cell_class.lower()
     outputs = _matrix_shape(arrays, "projection/kernel")[1] or hidden
     shapes = _shapes(kind, fixed, rows - outputs, hidden, outputs)
     if extras and "projection/kernel" in arrays:
@@ -113,7 +125,7 @@ def named_cell(
             f"The variables {found} in {scope} are not those of TensorFlow's cell of that name, so "
             "it is a custom cell or incomplete. Pass its graph as architecture=."
         )
-    activation = "tanh" if fixed or "block" in cell_scope.lower() or "fused" in cell_scope else None
+    activation = "tanh" if fixed or "block" in cell_class.lower() or "fused" in cell_class else None
     settings: dict[str, Any] = {"activation_fn": activation or options.activation()}
     if kind == "gru":
         return _gru(arrays, hidden, settings)

@@ -23,19 +23,39 @@ from interop._description import (
 from interop._errors import UnsupportedError
 from interop._source import Description, Hints
 from interop.readers._cells import unused_name
-from interop.readers.tensorflow._named_cells import CELL_SCOPES, Options, named_cell, widths
+from interop.readers.tensorflow._named_cells import (
+    CELL_SCOPES,
+    FUSED_CELLS,
+    Options,
+    named_cell,
+    widths,
+)
 
-_CELL = re.compile(rf"(?P<path>(?:.*/)?)(?P<cell>{'|'.join(CELL_SCOPES)})(_\d+)?/", re.DOTALL)
+_CELL = re.compile(rf"(?:.*/)?(?P<cell>{'|'.join(CELL_SCOPES)})(_\d+)?/", re.DOTALL)
 _PATH = re.compile(
     r"(?P<base>.*?)"
-    r"(?:cell_(?P<level>\d+)/bidirectional_rnn/)?"
+    r"(?:(?<![^/])cell_(?P<level>\d+)/(?:bidirectional_rnn/)?(?=[fb]w/))?"
     r"(?:(?:(?<![^/])|(?<=BiRNN_))(?P<direction>fw|bw|FW|BW)/(?:rnn/|RNN/)?)?"
     r"(?P<depths>(?:(?:multi_rnn_cell|MultiRNNCell)/[cC]ell_?\d+/)*)",
     re.DOTALL,
 )
 _INNER_SCOPE = re.compile(r"(?i).*cell(_?\d+)?|gates|candidate|while|read|.*ReadVariableOp(_\d+)?")
+# The scopes and variables of tf.contrib's wrappers that have weights of their own.
+_WRAPPER = re.compile(r"(?i)(attention(_?cell)?|put_?projection|embedding)_?wrapper|/carry_[wb]$")
 _DIRECTION = re.compile(r"(?i)(/|_|^)(fw|bw|(forward|backward)_\w+)$")
+CUDNN_BUFFER = (
+    "Its weights are only in cuDNN's buffer, which does not record its sizes. Fetch that tensor "
+    "with TensorFlow and pass it to interop.from_cudnn."
+)
 _NEEDS_GRAPH = "Pass its graph (.meta, .pb or .pbtxt) as architecture=, which shows what it does."
+
+
+class _Variables(NamedTuple):
+    """Of one cell; `arrays` are named from `scope` on."""
+
+    scope: str
+    cell_class: str
+    arrays: dict[str, np.ndarray]
 
 
 class _Address(NamedTuple):
@@ -49,9 +69,13 @@ class _Address(NamedTuple):
 def standard_cell(name: str) -> tuple[str, Kind] | None:
     """The scope and the kind of the TensorFlow cell that a variable of this name belongs to."""
     match = _CELL.match(name)
-    if match is None or (match["path"][-1:] not in ("", "/")):
-        return None
-    return match[0], CELL_SCOPES[match["cell"]]
+    return (match[0], CELL_SCOPES[match["cell"]]) if match else None
+
+
+def variable_scope(name: str) -> str:
+    """The scope of the variable's cell if that is one of TensorFlow's, else its own."""
+    cell = standard_cell(name)
+    return cell[0] if cell else name.rpartition("/")[0]
 
 
 def is_cell_variable(name: str) -> bool:
@@ -72,55 +96,68 @@ def add_named_layers(description: Description, candidates: list[str], hints: Hin
     tensors = description.tensors
     # A moving average or an unknown optimiser's slot is named after its variable.
     keys = [key for key in candidates if key.rpartition("/")[0] not in tensors]
-    cells: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
-    unknown = []
-    for key in keys:
-        if found := standard_cell(key):
-            cells[found[0]][key.removeprefix(found[0])] = tensors[key]
-        elif is_cell_variable(key) or key.endswith("opaque_kernel"):
-            unknown.append(key)
+    cells, others = _group_by_cell({key: tensors[key] for key in keys}, hints)
+    unknown = [key for key in others if is_cell_variable(key)]
+    wrappers = [key for key in keys if _WRAPPER.search(key)]
 
-    layers: dict[str, dict[_Address, str]] = defaultdict(dict)
-    for scope in sorted(cells):
-        base, address = _address(scope)
+    layers: dict[str, dict[_Address, _Variables]] = defaultdict(dict)
+    for cell in cells:
+        base, address = _address(cell.scope)
         # Cells that merely share a scope are separate layers.
-        layers[scope[:-1] if address in layers[base] else base][address] = scope
-    for base, scopes in layers.items():
+        layers[cell.scope[:-1] if address in layers[base] else base][address] = cell
+    for base, own in layers.items():
         name = unused_name(base, description.layers)
-        own = [
-            key
-            for key in unknown
-            if layer_scope(key, paired=True) == base and is_cell_variable(key)
-        ]
-        try:
-            if own:
-                raise UnsupportedError(
-                    f"It has variables {own[:4]} of an unknown cell. {_NEEDS_GRAPH}"
-                )
-            options = Options(name, hints)
-            description.layers[name] = _layer(
-                {at: (scope, cells[scope]) for at, scope in scopes.items()}, options
-            )
-        except UnsupportedError as error:
-            description.refused[name] = str(error)
+        options = Options(name, hints)
+        around = [key for key in wrappers if key.startswith(f"{base}/")]
+        if strangers := [key for key in unknown if layer_scope(key, paired=True) == base]:
+            reason = f"It has variables {strangers[:4]} of an unknown cell. {_NEEDS_GRAPH}"
+            description.refused[name] = reason
+        elif around and not options.cells_only():
+            reason = f"It is inside a wrapper that jaxrnn lacks ({around[0]})."
+            description.refused[name] = f"{reason} {options.cells_only_remedy()}"
         else:
-            for scope in scopes.values():
-                for key in cells[scope]:
-                    del tensors[scope + key]
-    for key in unknown:
+            try:
+                description.layers[name] = _layer(own, options)
+            except UnsupportedError as error:
+                description.refused[name] = str(error)
+                continue
+            for key in (cell.scope + key for cell in own.values() for key in cell.arrays):
+                del tensors[key]
+    for key in unknown + [key for key in others if key.endswith("opaque_kernel")]:
         _refuse_unknown(description, key)
+
+
+def _group_by_cell(
+    tensors: Mapping[str, np.ndarray], hints: Hints
+) -> tuple[list[_Variables], list[str]]:
+    """The variables of each cell whose class its scope or the user gives, and the other keys."""
+    named = [key.removesuffix(".class") for key in hints.values if key.endswith(".class")]
+    cells: dict[str, _Variables] = {}
+    others = []
+    for key in sorted(tensors):
+        given = next((f"{scope}/" for scope in named if key.startswith(f"{scope}/")), None)
+        match = _CELL.match(key)
+        scope = given or (match and match[0])
+        if not scope:
+            others.append(key)
+            continue
+        if scope not in cells:
+            usual = match["cell"] if match and not given else None
+            cells[scope] = _Variables(scope, usual or Options(scope[:-1], hints).cell_class(), {})
+        cells[scope].arrays[key.removeprefix(scope)] = tensors[key]
+    return list(cells.values()), others
 
 
 def _refuse_unknown(description: Description, key: str) -> None:
     name = layer_scope(key, paired=True)
     if key.endswith("opaque_kernel"):
         if not any(layer.startswith(name) for layer in description.layers):
-            description.refused[name] = (
-                f"{key} is cuDNN's buffer, which does not record its sizes. Read it with "
-                "tf.train.load_variable and pass it to interop.from_cudnn."
-            )
+            description.refused[name] = CUDNN_BUFFER
     elif name not in description.layers:
-        reason = f"{key} does not belong to one of TensorFlow's own cells. {_NEEDS_GRAPH}"
+        reason = (
+            f"{key} does not belong to one of TensorFlow's own cells. {_NEEDS_GRAPH} If it is one "
+            "under another name, say so, as in values={'<its scope>.class': 'LSTMCell'}."
+        )
         description.refused.setdefault(name, reason)
 
 
@@ -131,9 +168,6 @@ def _address(scope: str) -> tuple[str, _Address]:
     depths = tuple(map(int, re.findall(r"\d+", match["depths"])))
     address = _Address(int(match["level"] or 0), (match["direction"] or "").lower(), depths)
     return match["base"].rstrip("/_") or ("rnn" if path else scope[:-1]), address
-
-
-_Variables = tuple[str, Mapping[str, np.ndarray]]  # A cell's scope, and its arrays by name.
 
 
 def _layer(cells: Mapping[_Address, _Variables], options: Options) -> Layer:
@@ -159,7 +193,10 @@ def _layer(cells: Mapping[_Address, _Variables], options: Options) -> Layer:
         if "bw" in built:
             layers.append(Bidirectional(built["fw"], built["bw"]))
         else:
-            layers.append(Recurrent(*built.values()))  # type: ignore[arg-type]
+            # TimeReversedFusedRNN wraps a fused cell and leaves no trace in the names.
+            fused = any(variables.cell_class in FUSED_CELLS for variables in cells.values())
+            reverse = fused and options.flag("reverse", False)
+            layers.append(Recurrent(next(iter(built.values())), reverse, keep_order=reverse))
     return layers[0] if len(layers) == 1 else Stack(tuple(layers))
 
 
@@ -167,12 +204,10 @@ def _tower(cells: Mapping[tuple[int, ...], _Variables], options: Options) -> Any
     if () in cells:
         if len(cells) > 1:
             raise UnsupportedError(f"It has a cell both in and beside a stack. {_NEEDS_GRAPH}")
-        scope, arrays = cells[()]
-        match = _CELL.match(scope)
-        assert match is not None
-        cell = named_cell(match["cell"], scope, arrays, options)
+        scope, cell_class, arrays = cells[()]
+        cell = named_cell(cell_class, scope, arrays, options)
         # cuDNN has no residuals, so its cells have one only if the user says so.
-        wraps = options.given("residual") or not match["cell"].startswith("cudnn")
+        wraps = options.given("residual") or not cell_class.startswith("cudnn")
         same_width = len(set(widths(cell))) == 1
         return Residual(cell) if same_width and wraps and options.flag("residual", False) else cell
     stack = [
@@ -182,8 +217,8 @@ def _tower(cells: Mapping[tuple[int, ...], _Variables], options: Options) -> Any
     sizes = [widths(cell) for cell in stack]
     if any(below[1] != above[0] for below, above in pairwise(sizes)):
         raise UnsupportedError(f"The widths of its stacked cells do not fit. {_NEEDS_GRAPH}")
-    scope = next(iter(cells.values()))[0]
-    if len(stack) == 1 and sizes[0][0] == sizes[0][1] and "cudnn_compatible" not in scope:
+    cudnn = next(iter(cells.values())).cell_class.startswith("cudnn")
+    if len(stack) == 1 and sizes[0][0] == sizes[0][1] and not cudnn:
         # MultiRNNCell([cell] * n) leaves the variables of the first cell alone.
         stack *= options.count("num_layers", 1)
     return stack[0] if len(stack) == 1 else MultiCell(tuple(stack))

@@ -20,8 +20,9 @@ _MESSAGES = {
 }
 
 
-def parse(kind: str, data: bytes, source: Path, *, text: bool = False) -> Any:
-    message = getattr(require(f"tensorflow.{_MESSAGES[kind]}", f"Reading {source}"), kind)()
+def parse(kind: str, data: bytes, source: Path, *, text: bool = False, into: Any = None) -> Any:
+    module = require(f"tensorflow.{_MESSAGES[kind]}", f"Reading {source}")
+    message = getattr(module, kind)() if into is None else into
     from google.protobuf import text_format
     from google.protobuf.message import DecodeError
 
@@ -38,10 +39,10 @@ def parse(kind: str, data: bytes, source: Path, *, text: bool = False) -> Any:
     return message
 
 
-def parse_file(kind: str, path: Path, *, text: bool = False) -> Any:
+def parse_file(kind: str, path: Path, **options: Any) -> Any:
     check_file(path)
     check_bytes(path, path.stat().st_size)
-    return parse(kind, path.read_bytes(), path, text=text)
+    return parse(kind, path.read_bytes(), path, **options)
 
 
 def read_meta_graph(path: Path) -> Any:
@@ -52,7 +53,7 @@ def read_meta_graph(path: Path) -> Any:
     text = not any(byte < 32 and byte not in b"\t\n\r" for byte in start)
     if is_graph_def(start):
         meta_graph = parse("MetaGraphDef", b"", path)
-        meta_graph.graph_def.CopyFrom(parse_file("GraphDef", path, text=text))
+        parse_file("GraphDef", path, text=text, into=meta_graph.graph_def)
     elif is_saved_model(start):
         graphs = parse_file("SavedModel", path, text=text).meta_graphs
         serving = [graph for graph in graphs if "serve" in graph.meta_info_def.tags]

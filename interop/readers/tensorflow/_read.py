@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import gc
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,16 @@ from interop.readers import keras
 from interop.readers.tensorflow._checkpoint import Checkpoint, read_checkpoint
 from interop.readers.tensorflow._layers import GraphLayers
 from interop.readers.tensorflow._locate import Files, locate
-from interop.readers.tensorflow._names import add_named_layers
-from interop.readers.tensorflow._objects import keras_metadata, object_graph
-from interop.readers.tensorflow._protos import read_meta_graph
+from interop.readers.tensorflow._names import add_named_layers, standard_cell, variable_scope
+from interop.readers.tensorflow._objects import (
+    keras_metadata,
+    keras_objects,
+    object_graph,
+    tf1_cell_names,
+)
+from interop.readers.tensorflow._protos import parse, read_meta_graph
 
+_WORTH_COLLECTING = 64 << 20  # Bytes.
 # What a graph raises whose nodes lack inputs or attributes, or whose shapes do not agree.
 _MALFORMED = (LookupError, ValueError, TypeError, AttributeError, ArithmeticError, RecursionError)
 
@@ -31,7 +38,10 @@ class Reading:
 
 
 def read(path: Path, hints: Hints) -> Description:
-    return read_with_graph(path, hints).description
+    description = read_with_graph(path, hints).description
+    if sum(tensor.nbytes for tensor in description.tensors.values()) > _WORTH_COLLECTING:
+        gc.collect()  # A graph's loops are reference cycles, and a frozen one holds every weight.
+    return description
 
 
 def read_with_graph(path: Path, hints: Hints) -> Reading:
@@ -53,25 +63,48 @@ def read_with_graph(path: Path, hints: Hints) -> Reading:
     metadata = {}
     if checkpoint.object_graph is not None and graph_file is not None:
         metadata = keras_metadata(graph_file, meta_graph)
-    reading = None
     if graph_file is not None and not json_given and not metadata:
         reading = _from_graph(graph_file, meta_graph, checkpoint, hints)
-    found = reading and (reading.description.layers or reading.description.refused)
-    if checkpoint.object_graph is not None and not found:
-        root = object_graph(checkpoint.object_graph, metadata, path)
-        name = _format(files, checkpoint)
-        reading = Reading(keras.read_object_graph(root, checkpoint.tensors, hints, format=name))
-    reading = reading or Reading(Description(format="", layers={}, tensors=checkpoint.tensors))
-
-    description = reading.description
-    description.format = _format(files, checkpoint)
-    description.skipped = [*description.skipped, *checkpoint.skipped]
+    else:
+        reading = Reading(Description(format="", layers={}, tensors=dict(checkpoint.tensors)))
+    description, name = reading.description, _format(files, checkpoint)
     if checkpoint.object_graph is None:
-        # A graph that only stores the variables, or hands them to cuDNN, says nothing about them.
-        applied = reading.graph.inventory.applied_scopes() if reading.graph else ()
-        unread = [key for key in checkpoint.tensors if key in description.tensors]
-        add_named_layers(description, [key for key in unread if not key.startswith(applied)], hints)
+        reading = replace(reading, description=_with_names(reading, checkpoint, hints, name))
+    elif not description.layers and not description.refused:
+        reading = Reading(_from_objects(path, checkpoint, metadata, hints, name))
+    reading.description.format = name
+    reading.description.skipped += checkpoint.skipped
     return reading
+
+
+def _with_names(reading: Reading, checkpoint: Checkpoint, hints: Hints, name: str) -> Description:
+    """A graph that only stores variables, or hands them to cuDNN, leaves them to their names."""
+    description, graph = reading.description, reading.graph
+    applied = graph.inventory.applied_scopes() if graph else set()
+    unread = [key for key in checkpoint.tensors if key in description.tensors]
+    unread = [key for key in unread if variable_scope(key) not in applied]
+    only_keras = not description.layers and not description.refused
+    if only_keras and (root := keras_objects(unread)):
+        return keras.read_object_graph(root, description.tensors, hints, format=name)
+    before = len(description.layers)
+    add_named_layers(description, unread, hints)
+    if graph and len(description.layers) == before:
+        description.refused |= graph.inventory.cudnn_refusals()
+    return description
+
+
+def _from_objects(
+    path: Path, checkpoint: Checkpoint, metadata: dict[int, str], hints: Hints, name: str
+) -> Description:
+    nodes = parse("TrackableObjectGraph", checkpoint.object_graph or b"", path).nodes
+    root = object_graph(nodes, metadata, path)
+    description = keras.read_object_graph(root, checkpoint.tensors, hints, format=name)
+    tensors = description.tensors
+    renamed = {key: new for key, new in tf1_cell_names(nodes).items() if key in tensors}
+    if description.graph is None and any(map(standard_cell, renamed.values())):
+        description.tensors = {renamed.get(key, key): array for key, array in tensors.items()}
+        add_named_layers(description, list(renamed.values()), hints)
+    return description
 
 
 def _is_json(path: Path) -> bool:

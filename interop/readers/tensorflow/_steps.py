@@ -71,9 +71,10 @@ def _gates(
     # TensorFlow's GRU applies the function to both gates and then splits them.
     if (joint := patterns.sliced(tensor)) is not None:
         for name, argument in patterns.activations(joint)[:-1]:
-            affine = "softmax" not in name and read_affine(patterns, argument)
-            whole = affine and affine.products and not affine.gated
-            if affine and whole and (taken := patterns.columns(tensor, affine.width)):
+            affine = None if "softmax" in name else read_affine(patterns, argument)
+            if affine is None or not affine.products or affine.gated:
+                continue
+            if taken := patterns.columns(tensor, affine.width):
                 yield name, affine.columns(taken)
 
 
@@ -126,8 +127,11 @@ def _lstm(patterns: Patterns, hidden: Tensor) -> Iterator[Step]:
                     for found in product(*(_gates(patterns, *gate) for gate in gates)):
                         names, sums = zip(*found, strict=True)
                         if names == (names[0], names[0], activation, names[0]):
-                            options = {"gate_fn": names[0], "activation_fn": activation}
-                            options["cell_clip"] = cell_clip  # type: ignore[assignment]
+                            options = {
+                                "gate_fn": names[0],
+                                "activation_fn": activation,
+                                "cell_clip": cell_clip,
+                            }
                             yield from _lstm_readings(patterns, hidden, sums, c, c_new, options)
 
 
@@ -223,7 +227,7 @@ def _block_lstm(patterns: Patterns, node: Node) -> Iterator[Step]:
     order = GATE_ORDERS["jaxrnn" if second else "tf1"]["lstm"]
     gates = dict(zip(order, _block_gates(values[0], values[1], 4), strict=True))
     forget_bias = np.float32(0 if second else node.attribute("forget_bias", 1))
-    gates["f"] = gates["f"]._replace(bias=gates["f"].bias + forget_bias)
+    gates["f"] = gates["f"]._replace(bias=np.split(values[1], 4)[order.index("f")] + forget_bias)
     for name, peephole in zip("ifo", values[2:], strict=False):
         gates[name] = gates[name]._replace(peephole=peephole)
     clip = node.attribute("cell_clip", 0 if second else 3.0)

@@ -46,6 +46,7 @@ class Thread:
 
     Attributes:
         initial, final: Each leaf of the state outside the loop; `final` may have been pruned.
+        lengths: Where each row ends; or a `LoopVar`, the flag that says that it has.
         dropped: The dropout of the state.
     """
 
@@ -75,7 +76,11 @@ class Threads:
         found = [thread for step in steps if (thread := self._in_loop(step) or self._fused(step))]
         found = list({thread.steps[0].anchor: thread for thread in reversed(found)}.values())
         unrolled = self._unrolled(_others(steps, found))
-        unrolled += self._lone(_others(steps, found + unrolled), is_standard)
+        # Keras calls a cell once before its loop to learn the shapes. The loop is what counts.
+        looped = {step.equations.key for step in steps if step.anchor.loops}
+        probes = {s.anchor for s in steps if s.equations.key in looped and not s.anchor.loops}
+        lone = [step for step in _others(steps, found + unrolled) if step.anchor not in probes]
+        unrolled += self._lone(lone, is_standard)
         order = {node: at for at, node in enumerate(patterns.flow.nodes)}
         found += self._unbroken(unrolled)
         self.found = sorted(found, key=lambda thread: order[thread.steps[-1].anchor])
@@ -139,10 +144,7 @@ class Threads:
         final: list[Place] | None = [Place(leaf) for leaf in last.after]
         if lengths is not None:
             leaves = zip(last.after, last.before, strict=True)
-            held = [
-                with_holds(self._patterns, new, lambda old, own=own: old == own)
-                for new, own in leaves
-            ]  # type: ignore[misc]
+            held = [with_holds(self._patterns, new, old.__eq__) for new, old in leaves]
             final = [Place(leaf) for leaf in held] if not set(held) & set(last.after) else None
         return Thread(steps, None, initial, final, lengths, dropped)
 
@@ -172,11 +174,9 @@ class Threads:
         def near(tensor: Tensor) -> set[Tensor]:
             first = flow.consumers(tensor, *_MIXING_OPS)
             both = first + [far for item in first for far in flow.consumers(item, *_MIXING_OPS)]
-            # Gradients combine the two as well, and only their names tell them apart.
-            return {item for item in both if "gradient" not in item.node.name}
+            return {item for item in both if not item.node.in_gradient}
 
         meetings = (near(old) & near(new) for old, new in zip(step.before, step.after, strict=True))
-        # A GRU's own last sum is two operations from its old state, and what reads it, three.
         return any(not release(self._patterns, item).held for items in meetings for item in items)
 
     def _unbroken(self, threads: list[Thread]) -> list[Thread]:
@@ -299,5 +299,6 @@ def _others(steps: list[Step], threads: list[Thread]) -> list[Step]:
 
 
 def _met(traces: list[_Trace]) -> tuple[Tensor | None, Dropped | None]:
-    lengths = next((trace.lengths for trace in traces if trace.lengths), None)
+    bounds = [trace.lengths for trace in traces if trace.lengths]
+    lengths = min(bounds, key=lambda bound: bound.op != "LoopVar", default=None)  # A flag first.
     return lengths, next((trace.dropped for trace in traces if trace.dropped), None)

@@ -124,6 +124,8 @@ class Towers:
             )
         if inputs is None:
             return tower, f"Its input is computed within the step ({x.node.name}), as in a decoder."
+        if any(thread.lengths and thread.lengths.node.loop == top.loop for thread in tower.threads):
+            return tower, "A flag that the loop computes decides which steps it skips."
         return tower, None
 
     def _read_from(self, x: Tensor) -> Sequence | None:
@@ -286,5 +288,7 @@ def _count_skips(parts: tuple[Part, ...]) -> int:
 
 def _step_scope(name: str) -> str | None:
     """The innermost scope that `static_rnn` opens, or else the outermost of a cell."""
-    match = re.match(r"(.*/)?(rnn|fw|bw)(_\d+)?/", name) or re.match(r"(?i).*?cell(_\d+)?/", name)
+    match = re.match(r"(?i)(.*/)?(rnn|fw|bw)(_\d+)?/", name) or re.match(
+        r"(?i).*?cell(_\d+)?/", name
+    )
     return match[0] if match else None
