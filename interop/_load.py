@@ -108,7 +108,9 @@ def _check_recurrent(description: Description, origin: str) -> None:
     if description.layers:
         return
     if description.refused:
-        causes = "; ".join(f"{name!r}: {why}" for name, why in description.refused.items())
+        causes = "; ".join(
+            f"{name!r}: {why.rstrip('.')}" for name, why in description.refused.items()
+        )
         raise UnsupportedError(f"No recurrent layer of {origin} can be loaded. {causes}.")
     raise UnsupportedError(
         f"{origin} ({description.format}) has no LSTM, GRU or simple RNN layer among its "

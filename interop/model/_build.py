@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -28,23 +28,25 @@ Built = dict[Any, Any]
 
 def as_parameter(array: np.ndarray) -> jax.Array:
     """`array` on the default device. Without x64 enabled, JAX keeps float64 as float32."""
-    return jnp.asarray(array)
+    # jnp.asarray would copy an unaligned array twice; waiting frees each buffer before the next.
+    return jax.block_until_ready(jax.device_put(array))
 
 
 def build_layer(layer: described.Layer, built: Built | None = None) -> Any:
     """The `RNN`, `Bidirectional` or `StackedRNN` that `layer` describes, in eval mode."""
-    built = {} if built is None else built
-    if layer not in built:
-        built[layer] = _new_layer(layer, built)
-    return built[layer]
+    return _once(_new_layer, layer, built)
 
 
 def build_cell(cell: described.AnyCell, built: Built | None = None) -> Any:
     """The cell that `cell` describes, in eval mode."""
+    return _once(_new_cell, cell, built)
+
+
+def _once(make: Callable[[Any, Built], Any], part: Any, built: Built | None) -> Any:
     built = {} if built is None else built
-    if cell not in built:
-        built[cell] = _new_cell(cell, built)
-    return built[cell]
+    if part not in built:
+        built[part] = make(part, built)
+    return built[part]
 
 
 def _new_layer(layer: described.Layer, built: Built) -> Any:

@@ -218,7 +218,7 @@ def test_reading_imports_neither_jax_nor_tensorflow(tmp_path):
     program = (
         "import sys, interop._load\n"
         "assert interop._load.read(sys.argv[1]).layers\n"
-        "assert not {'jax', 'tensorflow', 'keras', 'torch'} & set(sys.modules)"
+        "assert not {'jax', 'ml_dtypes', 'tensorflow', 'keras', 'torch'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program, write_h5(tmp_path / "m.h5")], check=True)
 
@@ -267,3 +267,11 @@ def test_a_saved_model_can_name_only_array_functions(tmp_path):
     with pytest.raises(ValueError, match="unknown function 'save'"):
         interop.load(tmp_path / "model.safetensors")(np.ones((2, 4, 3)))
     assert not list(tmp_path.glob("written*"))
+
+
+def test_bfloat16_weights_keep_their_type(tmp_path):
+    narrow = {name: array.astype(jax.numpy.bfloat16) for name, array in WEIGHTS.items()}
+    stored = {name: array.view("V2") for name, array in narrow.items()}
+    kernel = interop.load(write_h5(tmp_path / "model.h5", weights=stored)).layers["rnn"].cell.kernel
+    assert kernel.dtype == jax.numpy.bfloat16
+    assert (kernel[...] == narrow["kernel:0"]).all()

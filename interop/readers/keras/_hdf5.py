@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import h5py
-import ml_dtypes
 import numpy as np
 
 from interop._errors import InteropError
@@ -94,6 +93,8 @@ def _check_storage(dataset: h5py.Dataset, key: str, origin: object) -> None:
 def _array(dataset: h5py.Dataset) -> np.ndarray:
     array = np.asarray(dataset[()])
     if array.dtype == "V2":  # HDF5 has no bfloat16, so Keras stores the bare bytes.
+        import ml_dtypes  # Slower to import than most files are to read.
+
         return array.view(ml_dtypes.bfloat16)
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 

@@ -22,6 +22,7 @@ from interop.readers.keras._writer import NEWEST_KERAS2, Writer
 
 # Lists that a SavedModel adds to each layer, which lead to the same objects by worse names.
 _INDEXES = {"variables", "trainable_variables", "non_trainable_variables", "keras_api", "optimizer"}
+_METRICS = "keras_api/metrics/"
 
 
 def read_object_graph(
@@ -49,6 +50,9 @@ def read_object_graph(
     else:
         description = _describe_subclassed(weights, paths, metadata, hints)
     description.format = format
+    description.skipped = [key for key in description.tensors if key.startswith(_METRICS)]
+    for key in description.skipped:
+        del description.tensors[key]
     return description
 
 

@@ -80,3 +80,13 @@ def test_architecture_finds_the_model_inside_a_training_checkpoint(tmp_path):
     (tmp_path / "model.json").write_text(source.to_json())
     hints = Hints(architecture=tmp_path / "model.json")
     assert_reads_as(interop.from_keras(source).describe(), prefix, hints)
+
+
+def test_metrics_are_listed_as_skipped(tmp_path):
+    keras = keras_of("tf_keras")
+    source = keras.Sequential([keras.layers.SimpleRNN(2, input_shape=(STEPS, FEATURES))])
+    source.compile("sgd", "mse", run_eagerly=True)
+    source.test_on_batch(sequences(), np.zeros((len(sequences()), 2)))
+    found = read(save(source, tmp_path / "saved"))
+    assert found.tensors == {}
+    assert any("metrics" in name for name in found.skipped)
