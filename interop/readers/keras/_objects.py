@@ -26,9 +26,16 @@ _METRICS = "keras_api/metrics/"
 
 
 def read_object_graph(
-    root: Trackable, tensors: dict[str, np.ndarray], hints: Hints, format: str
+    root: Trackable,
+    tensors: dict[str, np.ndarray],
+    hints: Hints,
+    format: str,
+    keras_version: str | None = None,
 ) -> Description:
-    """Describes a Keras model in an object graph, whose variables' keys name `tensors`."""
+    """Describes a Keras model in an object graph, whose variables' keys name `tensors`.
+
+    `keras_version` stands in where the file records none; by default it is the last Keras 2.
+    """
     paths = dict(_walk(root))
     metadata = {stored: plain(stored.metadata) for stored in paths if stored.metadata}
     versions = [entry["keras_version"] for entry in metadata.values() if "keras_version" in entry]
@@ -45,7 +52,7 @@ def read_object_graph(
     if hints.architecture is not None or not metadata or (config and lists_layers(config)):
         # Only tf.keras writes this layout, so "hard_sigmoid" is never ambiguous in it.
         if weights.writer is None:
-            weights.writer = Writer.named(NEWEST_KERAS2, "tensorflow")
+            weights.writer = Writer.named(keras_version or NEWEST_KERAS2, "tensorflow")
         description = describe(weights, config, hints)
     else:
         description = _describe_subclassed(weights, paths, metadata, hints)

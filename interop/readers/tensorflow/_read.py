@@ -23,6 +23,7 @@ from interop.readers.tensorflow._objects import (
 )
 from interop.readers.tensorflow._protos import parse, read_meta_graph
 
+_KERAS_OF_TF1 = "2.1.6-tf"
 _WORTH_COLLECTING = 64 << 20  # Bytes.
 # What a graph raises whose nodes lack inputs or attributes, or whose shapes do not agree.
 _MALFORMED = (LookupError, ValueError, TypeError, AttributeError, ArithmeticError, RecursionError)
@@ -85,7 +86,9 @@ def _with_names(reading: Reading, checkpoint: Checkpoint, hints: Hints, name: st
     unread = [key for key in unread if variable_scope(key) not in applied]
     only_keras = not description.layers and not description.refused
     if only_keras and (root := keras_objects(unread)):
-        return keras.read_object_graph(root, description.tensors, hints, format=name)
+        # Cells got a scope of their own in TensorFlow 2; before it, gates were hard sigmoids.
+        version = None if any("_cell" in key for key in unread) else _KERAS_OF_TF1
+        return keras.read_object_graph(root, description.tensors, hints, name, version)
     before = len(description.layers)
     add_named_layers(description, unread, hints)
     if graph and len(description.layers) == before:

@@ -1,5 +1,7 @@
 """TF2 checkpoints, SavedModels and frozen graphs of Keras layers."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -9,7 +11,7 @@ from interop._load import read
 from interop._source import Hints
 from interop.verification._tf1_graph import graph_runners
 from tests.interop.readers._comparing import FEATURES, INPUTS, assert_close, random, run
-from tests.interop.readers.tensorflow._writing import cells, tf, v1, write
+from tests.interop.readers.tensorflow._writing import cells, save_arrays, tf, v1, write
 
 SIGNATURE = [tf.TensorSpec([None, INPUTS.shape[1], FEATURES])]
 
@@ -84,6 +86,10 @@ def test_keras_layers_in_a_tf1_checkpoint(tmp_path):
     written.load()
     (tmp_path / "model.meta").unlink()
     written.load(values={"recurrent_activation": "hard_sigmoid"}, assume_defaults=True)
+    # As TensorFlow 1 named them, when the hard sigmoid was the default.
+    old = {re.sub(r"gru_cell\w*/", "", name): array for name, array in written.variables.items()}
+    written.path = save_arrays(tmp_path / "old", old)
+    written.load(assume_defaults=True)
 
 
 def test_a_keras_3_export_is_read_from_its_graph(tmp_path):
