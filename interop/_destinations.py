@@ -57,6 +57,11 @@ def check_destination(path: Path, format: Format, *, overwrite: bool) -> None:
     """Refuses, before any work is done, a path that cannot or must not be written."""
     if not path.absolute().parent.is_dir():
         raise InteropError(f"There is no folder {path.parent} for {path.name}. Create it first.")
+    if format in ("saved_model", "tf1") and set("*?[") & set(str(path.absolute())):
+        raise InteropError(
+            f"TensorFlow would take {path.absolute()} for a pattern and could not open it. "
+            "Choose a path without *, ? and [."
+        )
     if path.is_dir():
         entries = {entry.name for entry in path.iterdir()}
         if format != "saved_model" or not entries <= _SAVED_MODEL_ENTRIES:

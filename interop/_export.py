@@ -5,7 +5,8 @@ from __future__ import annotations
 import gc
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -18,11 +19,10 @@ from interop._description import Layer
 from interop._destinations import TITLES, Format, check_destination, choose_format
 from interop._errors import InteropError, UnsupportedError
 from interop._extras import require
-from interop._quiet import quietly
+from interop._quiet import in_brief, quietly
 from interop._source import Description
 from interop.describe import Subject, as_layer, describe_layer, inference_copy, subject_of
 from interop.describe._layers import check_module
-from interop.describe._subject import BARE
 from interop.writers import saved_model, tf1, torch
 from interop.writers._checks import check_layers, check_whole, keras_target
 from interop.writers.keras import build_model
@@ -103,7 +103,8 @@ def export(
             "tf1": lambda: _write_tf1(subject, staged, lstm_scope),
             "torch": lambda: _write_torch(subject, staged),
         }
-        target, largest = writers[chosen]()
+        with _refusals_of(TITLES[chosen]):
+            target, largest = writers[chosen]()
     return Export(path, chosen, target, largest, tuple(subject.notes))
 
 
@@ -113,7 +114,7 @@ def to_keras(
     """The Functional model of Keras 3, or of tf_keras, that `export` would write. It is checked."""
     if generation not in (2, 3):
         raise InteropError(f"generation is {generation!r}. Pass 3 for keras or 2 for tf_keras.")
-    with quietly():
+    with quietly(), _refusals_of(f"Keras {generation}"):
         subject = subject_of(module, example, lengths)
         model = _build_keras(subject, generation)
         check_whole(subject, keras_target(model, subject), f"Keras {generation}")
@@ -148,6 +149,19 @@ def to_cudnn(module: Any) -> np.ndarray:
     return torch.cudnn_buffer(_one_layer(module, "to_cudnn"))
 
 
+@contextmanager
+def _refusals_of(target: str) -> Iterator[None]:
+    """Other frameworks refuse a model with exceptions of any class."""
+    try:
+        yield
+    except (InteropError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        raise UnsupportedError(
+            f"The export to {target} failed ({in_brief(error)}). Try another format, or one layer."
+        ) from error
+
+
 def _one_layer(module: Any, function: str) -> Layer:
     layer = as_layer(inference_copy(module))
     if layer is None:
@@ -167,7 +181,7 @@ def _write_jaxrnn(module: Any, staged: Path) -> tuple[str, float]:
     with safe_open(staged, "numpy", backend="pread") as file:
         for name, array in named_arrays(module).items():
             both = to_stored(name, array)[0], file.get_tensor(name)
-            if len({zlib.crc32(side.reshape(-1).view("B")) for side in both}) > 1:
+            if len({zlib.crc32(side.reshape(-1).view("B").data) for side in both}) > 1:
                 raise InteropError(f"{staged.name} was not read back as written. Check the disk.")
     return "jaxrnn", 0.0
 
@@ -212,8 +226,9 @@ def _write_tf1(subject: Subject, staged: Path, lstm_scope: str) -> tuple[str, fl
 def _write_torch(subject: Subject, staged: Path) -> tuple[str, float]:
     description = subject.described()
     name = f"PyTorch {require('torch', 'Exporting to PyTorch').__version__}"
+    is_alone = len(description.layers) == 1 and not description.tensors
     networks = {
-        "" if description.format == BARE else f"{key}.": torch.network(layer)
+        "" if is_alone else f"{key}.": torch.network(layer)
         for key, layer in description.layers.items()
     }
     others, unchanged = torch.other_tensors(description)

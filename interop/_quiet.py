@@ -18,3 +18,9 @@ def quietly() -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
+
+
+def in_brief(error: Exception) -> str:
+    """The class and the first line of an exception from code that is not ours."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:300]}"

@@ -83,8 +83,8 @@ def _in_own_terms(_: Any, node: Any) -> Any:
         options = ("time_major", "reverse", "keep_order")
         return jaxrnn.RNN(node.cell, **{option: getattr(node, option) for option in options})
     if type(node) is nnx.Bidirectional:
-        merge = "concat" if node.merge_fn is nnx.Bidirectional.merge_fn else node.merge_fn
-        directions = node.forward_rnn, node.backward_rnn
+        merge: Any = "concat" if node.merge_fn is nnx.Bidirectional.merge_fn else node.merge_fn
+        directions: Any = node.forward_rnn, node.backward_rnn
         return jaxrnn.Bidirectional(*directions, merge_fn=merge, time_major=node.time_major)
     if type(node) in _FLAX_CELLS:
         node = from_flax(node)

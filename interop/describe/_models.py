@@ -15,6 +15,7 @@ from interop._errors import UnsupportedError
 from interop._graph import Graph, Input, Node, Operation, Ref
 from interop._parts import is_time_major, swap_states
 from interop._probes import Port, draw, length_mask
+from interop._quiet import in_brief
 from interop._source import Description
 from interop.describe import _glue as glue
 from interop.describe import _recipes as recipes
@@ -36,7 +37,7 @@ def describe_model(model: Any, call: Callable[..., Any], ports: Sequence[Port]) 
     except Exception as error:  # The user's code may raise anything.
         raise UnsupportedError(
             f"{type(model).__name__} cannot be traced for every batch size and length "
-            f"({type(error).__name__}: {str(error).partition(chr(10))[0]})."
+            f"({in_brief(error)})."
         ) from error
     if any(trace.outline() != long.outline() for trace in traces):
         raise UnsupportedError(f"What {type(model).__name__} does depends on the inputs' shape.")
@@ -70,7 +71,8 @@ class _Translation:
         for call in self._trace.calls:
             is_layer = type(call.layer) in LAYERS
             extra = call.arguments.keys() - (_LAYER_ARGUMENTS if is_layer else {"inputs"})
-            extra |= {k for k, v in call.settings.items() if v and k not in _INERT_SETTINGS}
+            own = {key: getattr(call.layer, key, None) for key in call.settings}
+            extra |= {k for k, v in call.settings.items() if v != own[k]} - _INERT_SETTINGS
             if extra or len(call.arguments.get("inputs", ())) != 1:
                 argument = min(extra, default="inputs")
                 raise UnsupportedError(
@@ -100,7 +102,7 @@ class _Translation:
         if call.name not in self._layers:
             self._layers[call.name] = describe_layer(call.layer)
         layer, op = self._layers[call.name], self._op
-        if is_time_major(layer) or "time_major" in call.settings:
+        if is_time_major(layer):
             raise UnsupportedError(f"{call.name!r} sets time_major inside a model.")
         (inputs,), masks = self._argument(call, "inputs"), self._argument(call, "mask")
         for lengths in self._argument(call, "seq_lengths"):

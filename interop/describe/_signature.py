@@ -13,6 +13,7 @@ from flax import nnx
 
 from interop._errors import InteropError
 from interop._probes import BATCH, LENGTHS, STEPS, Port
+from interop._quiet import in_brief
 from interop.describe._models import structs
 
 _MASK = Port("mask", (None, None), "bool", role="mask")
@@ -28,11 +29,13 @@ def find_inputs(module: Any, example: Any, lengths: bool) -> tuple[list[Port], C
     if not callable(module):
         raise InteropError(f"{type(module).__name__} has no __call__. Export one of its layers.")
     examples = [] if example is None else list(example) if type(example) is tuple else [example]
-    parameters = [
-        parameter
-        for parameter in inspect.signature(module.__call__).parameters.values()
-        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-    ]
+    parameters: list[inspect.Parameter] = []
+    for parameter in inspect.signature(module.__call__).parameters.values():
+        if parameter.kind is parameter.VAR_POSITIONAL and not parameters:  # As in nnx.Sequential.
+            names = ["inputs", *(f"inputs_{position}" for position in range(1, len(examples)))]
+            parameters += [inspect.Parameter(name, parameter.POSITIONAL_ONLY) for name in names]
+        elif parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            parameters.append(parameter)
     fed = [
         parameter
         for position, parameter in enumerate(parameters)
@@ -73,7 +76,7 @@ def first_port(
             jax.eval_shape(lambda *inputs: call(nnx.clone(module), *inputs), *arrays)
             return port
         except Exception as error:  # The user's code may raise anything.
-            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            cause = in_brief(error)
     if example is not None and np.ndim(example) > 1:  # It may take one length alone.
         return replace(port, shape=(None, *np.shape(example)[1:]))
     raise InteropError(

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from interop._description import Layer
 from interop._errors import InteropError, UnsupportedError
 from interop._graph import Graph, Ref
 from interop._parts import in_features, is_time_major, swap_states
@@ -28,8 +29,6 @@ from interop.describe._models import declared, describe_model
 from interop.describe._signature import find_inputs, first_port
 from interop.model import Model
 
-BARE = "jaxrnn layer"  # The format of the description of one layer on its own.
-
 
 @dataclass(kw_only=True)
 class Subject:
@@ -39,6 +38,7 @@ class Subject:
         call: Of the module and one array for each port; gives the outputs as a list.
         description: None if the module is code that no description expresses.
         obstacle: Why there is no description, or why it has no graph that can run.
+        only_layer: The layer whose outputs are all that the module gives, if there is one.
         lengths_as_mask: The last port, the lengths, is no input of the graph. It stands for
             Keras's `mask=` on each of the others.
     """
@@ -48,6 +48,7 @@ class Subject:
     call: Callable[..., list[Any]]
     description: Description | None
     obstacle: str | None = None
+    only_layer: Layer | None = None
     lengths_as_mask: bool = False
     steps: int = STEPS
     notes: list[str] = field(default_factory=list)
@@ -136,7 +137,7 @@ def _of_loaded_model(model: Model, lengths: bool | None) -> Subject:
 
 def _of_layer(layer: Any, example: Any, lengths: bool | None) -> Subject:
     try:
-        description = Description(format=BARE, layers={"rnn": describe_layer(layer)})
+        description = Description(format="jaxrnn layer", layers={"rnn": describe_layer(layer)})
     except UnsupportedError as reason:
         rest = [] if lengths is False else [LENGTHS]
 
@@ -177,6 +178,7 @@ def _side_by_side(
         ports=ports if lengths is False else [*ports, LENGTHS],
         call=partial(_run_each, layers_of, layers),
         description=replace(description, graph=graph),
+        only_layer=next(iter(layers.values())) if len(outputs) == 1 else None,
         lengths_as_mask=lengths is None,
     )
 

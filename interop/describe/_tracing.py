@@ -144,4 +144,4 @@ def _stand_in(cls: type) -> type:
         return lambda self, *values, **named: _ON_CALL.get()(self, method, *values, **named)
 
     methods = {name: reporting(name) for name in ("__call__", "attend") if hasattr(cls, name)}
-    return type(cls)(cls.__name__, (cls,), methods)  # type: ignore[misc]
+    return type(cls)(cls.__name__, (cls,), methods)

@@ -34,16 +34,18 @@ from interop.verification._recording import ModelRecording, NotComparedError, Re
 from interop.writers._checks import call_keras
 
 _MASK_RULES = (
-    *("has_zero_outputs", "repeats_state", "mask_rule"),
+    *("has_zero_outputs", "repeats_state", "mask_rule", "merges_keep_mask"),
     *("sequences_keep_mask", "forwards_given_masks"),
 )
 
 
 @dataclass
 class _Container:
-    """Attributes:
-    weights: A path whose suffix tells Keras the layout.
-    loose: Configs of single layers, which a SavedModel has even for a subclassed model.
+    """What a file holds.
+
+    Attributes:
+        weights: A path whose suffix tells Keras the layout.
+        loose: Configs of single layers, which a SavedModel has even for a subclassed model.
     """
 
     weights: Path
@@ -51,6 +53,7 @@ class _Container:
     config: Any = None
     version: str | None = None
     loose: list[Any] = field(default_factory=list)
+    backend: str = "tensorflow"
 
 
 def record_keras(source: Source, recording: Recording) -> None:
@@ -86,7 +89,8 @@ def _entry_named(name: str, config: Any) -> Mapping[str, Any] | None:
         if entry["class_name"] in RECURRENT
         and name in (entry.get("name"), entry["config"].get("name"))
     ]
-    known = (*RECURRENT, "StackedRNNCells", "LSTMCell", "GRUCell", "SimpleRNNCell", "__tuple__")
+    known = (*RECURRENT, "StackedRNNCells", "LSTMCell", "GRUCell", "SimpleRNNCell")
+    known += ("__tuple__", UNSET)
     plain = len(found) == 1 and all(e["class_name"] in known for e in entries(found[0]["config"]))
     return found[0] if plain else None
 
@@ -95,10 +99,18 @@ def _record_model(graph: Graph, config: Any, container: _Container, recording: R
     if obstacle := why_it_cannot_run(graph):
         raise NotComparedError(f"of {obstacle}")
     check_harmless(config)
+    assumed = {one.option: one.value for one in recording.outline.assumptions}
+    is_flipped = "theano" in assumed.get("backend", container.backend)
+    if is_flipped and any(operation.kind == "conv" for operation in graph.operations()):
+        raise NotComparedError("today's Keras does not flip the kernels that Theano stored")
+    if "hard_sigmoid" in assumed:
+        raise NotComparedError("its architecture and weights come from different Keras generations")
     package = require("keras" if graph.dialect == "keras3" else "tf_keras", "Verifying")
     ports = graph_ports(graph)
     installed = Writer.named(package.__version__)
-    writer = Writer.named(container.version) if container.version else installed
+    version = assumed.get("keras_version", container.version)
+    version = version or ("1.2.2" if graph.dialect == "keras1" else package.__version__)
+    writer = Writer.named(version)
     padded = all(getattr(writer, rule) == getattr(installed, rule) for rule in _MASK_RULES)
     has_padding = any(port.padding is not None for port in ports)
     inputs = draw(ports, np.random.default_rng(0), steps=enough_steps(graph), padded=padded)
@@ -111,7 +123,7 @@ def _record_model(graph: Graph, config: Any, container: _Container, recording: R
     if has_padding and not padded:
         recording.gaps.append(
             f"The whole model on padded inputs, because Keras {package.__version__} does not "
-            f"treat masks as Keras {container.version} did."
+            f"treat masks as Keras {version} did."
         )
 
 
@@ -155,9 +167,6 @@ def _opened(source: Source) -> Iterator[_Container]:
         if (architecture := source.hints().architecture) is not None:
             container.config = json.loads(architecture.read_bytes())
             container.version = container.config.get("keras_version", container.version)
-        for assumption in source.outline.assumptions:
-            if assumption.option == "keras_version":
-                container.version = str(assumption.value)
         yield container
 
 
@@ -187,7 +196,8 @@ def _in_hdf5(path: Path, stack: ExitStack) -> _Container:
         config = json.loads(attributes["model_config"])
     if isinstance(written := attributes.get("keras_version", version), bytes):
         written = written.decode()
+    backend = str(attributes.get("backend", "tensorflow"))
     by_lists = any(name.startswith("layer_names") for name in attributes)
     link = scratch / ("source.h5" if by_lists else "source.weights.h5")
     link.symlink_to(path.absolute())
-    return _Container(link, _stored.in_hdf5(path), config, written)
+    return _Container(link, _stored.in_hdf5(path), config, written, backend=backend)

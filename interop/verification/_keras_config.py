@@ -13,10 +13,11 @@ from interop.readers.keras._layers import LAYERS
 from interop.readers.keras._recurrent import CELLS, RECURRENT
 from interop.verification._recording import NotComparedError
 
-UNSET = "jaxrnn_unset"  # The initialiser of the matrices, which the caller provides.
+UNSET = "Unset"  # The class of the matrices' initialiser, which the caller provides.
+_UNSET_ENTRY = {"class_name": UNSET, "config": {}}
 _HARMLESS = {
     *(*LAYERS, *CELLS, *RECURRENT, "Sequential", "Functional", "Model", "InputLayer"),
-    *("TimeDistributed", "TFOpLambda", "SlicingOpLambda", "TensorShape"),
+    *("TimeDistributed", "TFOpLambda", "SlicingOpLambda", "TensorShape", UNSET),
     *("__keras_tensor__", "__tuple__", "__slice__", "__ellipsis__"),
 }
 _TRAINING_ONLY = ("regularizer", "constraint", "compile_config", "training_config")
@@ -25,7 +26,7 @@ _LARGE_WEIGHTS = {
     "Dense": ("kernel_initializer",),
     **dict.fromkeys(("SimpleRNN", "LSTM", "GRU"), ("kernel_initializer", "recurrent_initializer")),
 }
-_CUDNN = {
+_CUDNN: dict[str, tuple[str, dict[str, Any]]] = {
     "CuDNNLSTM": ("LSTM", {"recurrent_activation": "sigmoid"}),
     "CuDNNGRU": ("GRU", {"recurrent_activation": "sigmoid", "reset_after": True}),
 }
@@ -78,7 +79,7 @@ def _layer(name: str, given: Mapping[str, Any], keras1: bool) -> tuple[str, dict
         config = {key: item for key, item in config.items() if key not in unknown}
     name, fixed = _CUDNN.get(name, (name, {}))
     config |= fixed | {key: "zeros" for key in config if key.endswith("initializer")}
-    config |= dict.fromkeys(_LARGE_WEIGHTS.get(name.removesuffix("Cell"), ()), UNSET)
+    config |= dict.fromkeys(_LARGE_WEIGHTS.get(name.removesuffix("Cell"), ()), _UNSET_ENTRY)
     if name in ("GRU", "GRUCell"):
         config.setdefault("reset_after", False)  # Before the option existed.
     if config.get("dtype") is not None and name != "Cast":

@@ -17,6 +17,7 @@ from interop._errors import MissingExtraError
 from interop._load import read
 from interop._parts import cells_of, hidden_features, in_features
 from interop._probes import BATCH, STEPS, ragged_lengths
+from interop._quiet import in_brief
 from interop._source import Description, Hints
 
 _KEPT_BYTES = 32 << 20
@@ -54,9 +55,11 @@ class ModelRecording(NamedTuple):
 
 @dataclass
 class Recording:
-    """Attributes:
-    outline: The source's description; its arrays may have shapes and no values.
-    gaps: What could not be run, and why.
+    """All that was run of one file.
+
+    Attributes:
+        outline: The source's description; its arrays may have shapes and no values.
+        gaps: What could not be run, and why.
     """
 
     outline: Description
@@ -74,10 +77,7 @@ class Recording:
         except NotComparedError as reason:
             self.gaps.append(f"{what}, because {reason}.")
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0][:200]
-            self.gaps.append(
-                f"{what}, because its framework raised {type(error).__name__}: {cause!r}."
-            )
+            self.gaps.append(f"{what}, because its framework raised {in_brief(error)!r}.")
         if sum(array.nbytes for array in _arrays(self.outline)) >= _KEPT_BYTES:
             gc.collect()  # Keras's objects refer to each other, and would keep their weights.
 

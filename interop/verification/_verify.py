@@ -198,7 +198,9 @@ def _runner(layer: Any) -> Callable[..., Any]:
             options = {"time_major": False, "return_carry": True}
             return layer(inputs, seq_lengths=lengths, initial_carry=start, **options)
 
-        start = carry and jax.tree.structure(jax.eval_shape(call, None)[0]).unflatten(carry)
+        start = carry and jax.tree.unflatten(
+            jax.tree.structure(jax.eval_shape(call, None)[0]), carry
+        )
         with jax.default_matmul_precision("highest"):
             final, outputs = call(start)
         return jax.tree.leaves(final), np.concatenate(jax.tree.leaves(outputs), -1)
@@ -214,6 +216,7 @@ def _runner_of_model(model: Any, position: int) -> Callable[..., Any]:
         arrays = [np.zeros((batch, steps, one.shape[-1])) for one in model.blueprint.graph.inputs]
         arrays[position] = inputs
         masks = None if lengths is None else [length_mask(lengths, steps)] * len(arrays)
-        return [], jax.tree.leaves(model(*arrays, mask=masks))[position]
+        mask = masks[0] if masks and len(masks) == 1 else masks
+        return [], jax.tree.leaves(model(*arrays, mask=mask))[position]
 
     return run

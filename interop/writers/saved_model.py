@@ -17,7 +17,6 @@ from interop._extras import require
 from interop._probes import BATCH, Port
 from interop.describe import Subject
 from interop.describe._models import structs
-from interop.describe._subject import BARE
 from interop.model import Model
 from interop.writers.keras import build_model
 from interop.writers.tf1 import Tf1Graph, variable_name
@@ -94,20 +93,23 @@ def _of_keras(subject: Subject, path: Path) -> None:
         given = [tf.nest.pack_sequence_as(model.input, list(a)) for a in (inputs[:-1], masks)]
         return tf.nest.flatten(model(given[0], mask=given[1]))
 
+    # Keras leaves the variables of stateful layers out of what it saves.
+    stateful = (one for one in model.submodules if getattr(one, "stateful", False))
+    model.carried_states = tf.nest.flatten([getattr(one, "states", []) for one in stateful])
     signature = _attach(model, serve, ports)
     model.save(str(path), save_format="tf", signatures=signature, save_traces=False)
 
 
 def _of_tf1(subject: Subject, path: Path) -> None:
-    tf, description = require("tensorflow", _PURPOSE), subject.described()
-    if description.format != BARE or subject.module.return_carry:
+    tf, layer = require("tensorflow", _PURPOSE), subject.only_layer
+    if layer is None:
         raise UnsupportedError("Only the outputs of one layer are made of TensorFlow 1's cells.")
     builder = Tf1Graph()
 
     def build(inputs: Any, lengths: Any = None) -> list[Any]:
         # Left unset, dynamic_rnn chooses a device by a function, which TensorFlow 2 refuses.
         with tf.compat.v1.variable_scope("", caching_device=""):
-            return [builder.run(description.layers["rnn"], inputs, lengths)]
+            return [builder.run(layer, inputs, lengths)]
 
     function = tf.compat.v1.wrap_function(build, _specs(subject.ports))
     root = tf.Module()
@@ -128,7 +130,7 @@ def _of_jax(subject: Subject, path: Path) -> None:
 
     def pure(weights: list[Any], *inputs: Any) -> list[Any]:
         given = dict(zip(stored, weights, strict=True))
-        state = structure.unflatten(given.get(i, leaf) for i, leaf in enumerate(leaves))
+        state = jax.tree.unflatten(structure, [given.get(i, leaf) for i, leaf in enumerate(leaves)])
         with jax.default_matmul_precision("highest"):
             return subject.pure(state, *inputs)
 

@@ -65,7 +65,7 @@ def network(layer: Layer, target: str = "PyTorch") -> Network:
             "of directions. Export each layer on its own, or all to Keras or a SavedModel."
         )
     first, both = cells[0], len(rows[0]) == 2
-    options = {
+    options: dict[str, Any] = {
         "input_size": in_features(first),
         "hidden_size": hidden_features(first),
         "num_layers": len(rows),

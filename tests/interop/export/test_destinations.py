@@ -23,6 +23,7 @@ def test_a_plain_safetensors_file_is_jaxrnns_own(tmp_path):
         ("model.h5", {"format": "keras3"}, "end in .keras"),
         ("model.h5", {"format": "caffe"}, "Choose from"),
         ("missing/model.keras", {}, "no folder"),
+        ("run[1].ckpt", {}, "pattern"),
         ("work", {}, "holds more than"),
         ("work/notes", {}, "is a file"),
         ("old.safetensors", {"overwrite": False}, "exists"),

@@ -117,6 +117,14 @@ def test_any_other_module_reaches_a_saved_model(tmp_path):
     assert_close(loaded.serve(TOKENS, LENGTHS), model(TOKENS, LENGTHS))
 
 
+def test_a_flax_sequential_of_features_is_described_in_the_order_of_its_calls():
+    rngs = nnx.Rngs(0)
+    parts = nnx.Conv(2, 3, 2, padding="CAUSAL", rngs=rngs), nnx.relu, jaxrnn.RNN(simple())
+    graph = subject_of(nnx.Sequential(*parts, nnx.BatchNorm(5, rngs=rngs))).graph()
+    assert [one.kind for one in graph.operations()] == ["conv", "activation", "layer", "batch_norm"]
+    assert graph.inputs[0].shape == (None, None, 2)
+
+
 def test_a_state_dict_loads_into_the_same_model_in_pytorch(tmp_path):
     torch = pytest.importorskip("torch")
     model = randomised(Tagger())

@@ -18,8 +18,8 @@ MODELS = Path(__file__).parents[4] / "shared" / "models"
     ("architecture", "package", "target"),
     [
         (architectures.tagger, "tf_keras", "keras"),
-        (architectures.encoder_decoder, "tf_keras", "keras"),
-        (architectures.nested, "keras", "tf_keras"),
+        (architectures.merges, "tf_keras", "keras"),
+        (architectures.encoder_decoder, "keras", "tf_keras"),
     ],
 )
 def test_the_other_generation_gives_the_same_outputs(architecture, package, target, tmp_path):

@@ -181,3 +181,12 @@ def test_an_export_that_splits_a_stack_is_compared_as_a_whole(tmp_path):
     assert compare(recording, converted)
     converted.layers["rnn"].cell.bias[...] += 0.1
     assert not compare(recording, converted)
+
+
+@pytest.mark.parametrize("name", ["model.keras", "model.h5"])
+def test_keras_3_runs_the_whole_model_with_its_shared_cell(name, tmp_path):
+    keras = helpers.keras_of("keras")
+    x, cell = keras.Input((4, 3)), keras.layers.SimpleRNNCell(3)
+    y = keras.layers.RNN(cell)(keras.layers.RNN(cell, return_sequences=True)(x))
+    report = interop.verify(helpers.save(helpers.randomised(keras.Model(x, y)), tmp_path / name))
+    assert report and report.comparisons[-1].layer is None and not report.not_compared
