@@ -1,6 +1,6 @@
 """Loading, saving, exporting and the command line, beside Keras's own handling of the same model.
 
-`python -m benchmarks.cases.files` prints the peak memory of `jaxrnn convert` instead.
+`python -m benchmarks.cases.files` prints the peak memory of `jaxrnn convert` on Linux instead.
 """
 
 import atexit
@@ -22,10 +22,11 @@ from benchmarks.case import Candidate, Case
 # The vocabulary, the width and the number of LSTM layers.
 SIZES = {"1 MB": (1_000, 128, 1), "100 MB": (32_000, 512, 4)}
 HUGE = {"500 MB embedding": (240_000, 512, 1), "500 MB of LSTMs": (1_000, 1_984, 4)}
-_PEAK = """
-import resource, sys, jax, flax.nnx, h5py, keras, tensorflow, tf_keras
+_PEAK = r"""
+import re, sys, jax, flax.nnx, h5py, keras, tensorflow, tf_keras
 from interop.cli import main
-peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+# getrusage would count the peak of the parent process too.
+peak = lambda: 1024 * int(re.search(r"VmHWM:\s*(\d+)", open("/proc/self/status").read())[1])
 before = peak()
 try:
     main(sys.argv[1:])
@@ -52,7 +53,7 @@ def _file(size: Size) -> Path:
     lstm = {"units": width, "activation": "tanh", "recurrent_activation": "sigmoid"}
     gates = {"kernel": (width, 4 * width), "recurrent_kernel": (width, 4 * width)}
     table = {"input_dim": vocabulary, "output_dim": width, "batch_input_shape": [None, None]}
-    layers = [
+    layers: list[tuple[str, dict[str, Any], dict[str, Any]]] = [
         ("Embedding", table, {"embeddings": (vocabulary, width)}),
         *[("LSTM", lstm | {"return_sequences": True}, gates | {"bias": (4 * width,)})] * depth,
         ("Dense", {"units": 8, "activation": "linear"}, {"kernel": (width, 8), "bias": (8,)}),

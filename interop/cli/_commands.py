@@ -106,7 +106,7 @@ def convert(
     tolerance: Tolerance = 1e-4,
     force: Annotated[bool, typer.Option("--force", "-f", help="Replace the destination.")] = False,
 ) -> None:
-    """Load a model, verify it, and write it in another format, or write nothing."""
+    """Verify a model and write it in another format."""
     reading = _reading(architecture, settings, assume_defaults)
     chosen = choose_format(destination, format)
     check_destination(destination, chosen, overwrite=force)
@@ -160,7 +160,7 @@ def verify(
     tolerance: Tolerance = 1e-4,
     as_json: AsJson = False,
 ) -> None:
-    """Run the source in its own framework, and compare a converted file with it."""
+    """Compare a converted file with its source, in its own framework."""
     reading = _reading(architecture, settings, assume_defaults)
     with progress(f"Running {source} in its own framework and in jaxrnn"):
         from interop import verification

@@ -14,7 +14,7 @@ from flax import nnx
 from interop._description import Layer
 from interop._errors import InteropError, UnsupportedError
 from interop._graph import Graph, Ref
-from interop._parts import in_features, is_time_major, swap_states
+from interop._parts import cells_of, in_features, is_time_major, swap_states
 from interop._probes import LENGTHS, STEPS, Port, enough_steps, graph_ports, why_it_cannot_run
 from interop._source import Description
 from interop.describe import _recipes as recipes
@@ -158,6 +158,7 @@ def _side_by_side(
         Port(
             "inputs" if len(layers) == 1 else f"{name}_inputs",
             (None, None, in_features(layer)),
+            cells_of(layer)[0].kernel.dtype.name,
             time_major=is_time_major(layer),
         )
         for name, layer in layers.items()

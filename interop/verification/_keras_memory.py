@@ -39,4 +39,6 @@ def _assign(variable: Any, value: Any) -> None:
     variable.shape.assert_is_compatible_with(value.shape)
     rows = max(1, _PIECE * len(value) // value.size)
     for start in range(0, len(value), rows):
-        variable[start : start + rows].assign(value[start : start + rows])
+        piece = value[start : start + rows].astype(variable.dtype.as_numpy_dtype, copy=False)
+        # Assigning to a slice would copy the whole variable each time.
+        variable.scatter_nd_update(np.arange(start, start + len(piece))[:, None], piece)

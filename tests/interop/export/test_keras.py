@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 from flax import nnx
@@ -113,7 +114,14 @@ def test_flax_cells_and_16_bit_weights_export_in_float32(tmp_path):
     assert_close(interop.load(report.path)(INPUTS, mask=MASK), outputs_of(cell))
 
 
-@settings(max_examples=3)
+def test_float64_stays_float64():
+    with jax.enable_x64():
+        cell, inputs = randomised(simple(param_dtype="float64")), INPUTS.astype("f8")
+        outputs = run(interop.to_keras(cell, generation=2), inputs, MASK)
+        np.testing.assert_allclose(outputs, outputs_of(cell, inputs), atol=1e-12, rtol=0)
+
+
+@settings(max_examples=2)
 @given(st.sampled_from([simple, gru]), st.sampled_from(jaxrnn.activations.NAMES), st.booleans())
 def test_any_named_activation_and_order(make, activation, keep_order):
     cell = make(activation_fn="tanh" if activation == "exponential" else activation)

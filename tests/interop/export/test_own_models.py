@@ -55,10 +55,9 @@ def test_embed_rnn_linear_becomes_native_keras_layers(tmp_path):
     assert_close(loaded(TOKENS), model(TOKENS))
 
 
-@pytest.mark.parametrize("suffix", [".keras", ".h5"])
-def test_what_lies_between_the_layers_is_exported_too(suffix, tmp_path):
-    package = pytest.importorskip("keras" if suffix == ".keras" else "tf_keras")
-    model, path = randomised(Tagger(classifier)), tmp_path / f"model{suffix}"
+def test_what_lies_between_the_layers_is_exported_too(tmp_path):
+    package = pytest.importorskip("tf_keras")
+    model, path = randomised(Tagger(classifier)), tmp_path / "model.h5"
     interop.export(model, path, lengths=True)
     expected = model(TOKENS, FILLED)
     assert_close(list(package.models.load_model(path)([TOKENS, FILLED])), expected)

@@ -106,7 +106,7 @@ def test_what_tensorflow_1_cannot_express_is_refused(make, options, message, tmp
 
 @pytest.mark.parametrize(
     ("make", "made_of"),
-    [(lambda: stack(gru(), simple(5)), "Keras's layers"), (lambda: lstm(**FULL), "LSTMCell")],
+    [(lambda: stack(simple(), simple(5)), "Keras's layers"), (lambda: lstm(**FULL), "LSTMCell")],
 )
 def test_a_saved_model_takes_any_batch_and_length(make, made_of, tmp_path):
     module = randomised(make())

@@ -55,13 +55,13 @@ def test_a_layer_that_cannot_run_is_named(name, tmp_path):
 
 
 def test_a_published_keras_1_model_opens_in_keras_3(tmp_path):
-    folder = MODELS / "keras1-lstm-neural-complete"
+    keras, folder = keras_of("keras"), MODELS / "keras1-lstm-neural-complete"
     if not folder.is_dir():
         pytest.skip("The published models are not here.")
     entry = json.loads((folder / "source.json").read_text())["load"]["entry"]
     interop.export(interop.load(folder / entry), tmp_path / "new.keras")
     model, reference = (
-        keras_of("keras").models.load_model(tmp_path / "new.keras"),
+        keras.models.load_model(tmp_path / "new.keras"),
         np.load(folder / "reference.npz"),
     )
     assert_close(reference["model:output0"], run_keras(model, reference["model:input0"]))
