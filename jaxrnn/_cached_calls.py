@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxrnn._placement import is_staging
 from jaxrnn._stateful import Snapshot
@@ -19,9 +20,23 @@ def call_compiled(fn: Callable[..., PyTree], module: Any, *args: PyTree, **fixed
     try:
         result, changes = _by_structure(fn, options, snapshot, args)
     except _ReadsOtherArrays:
-        result, changes = call_cached(functools.partial(_call, fn, options), snapshot, args)
+        return call_retraced(fn, module, *args, **fixed)
     snapshot.write(module, changes)
     return result
+
+
+def call_retraced(fn: Callable[..., PyTree], module: Any, *args: Any, **fixed: Hashable) -> Any:
+    """The same for a module or arguments that hold Python objects whose changes a cache misses."""
+    snapshot = Snapshot.of(module)
+    result, changes = call_cached(lambda: _call(fn, tuple(fixed.items()), snapshot, args))
+    snapshot.write(module, changes)
+    return result
+
+
+def only_arrays(tree: PyTree) -> bool:
+    """Whether `tree` may be traced. Python integers and flags may be meant as sizes or switches."""
+    kinds = jax.Array | np.ndarray | np.generic | float
+    return all(isinstance(leaf, kinds) for leaf in jax.tree.leaves(tree))
 
 
 class _ReadsOtherArrays(Exception):

@@ -9,10 +9,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxrnn._noise import Path, keep_scale, salt
 from jaxrnn._types import Array, PyTree, Randomness, is_inexact
+
+_FIRST_STEP = np.int32(0)
 
 
 def static(default: Any = dataclasses.MISSING) -> Any:
@@ -27,10 +30,10 @@ def as_key(rngs: Randomness | None) -> Array | None:
         return rngs[streams[0]]() if streams else None
     if isinstance(rngs, nnx.RngStream):
         return rngs()
-    if rngs is None or isinstance(rngs, jax.Array):
+    if rngs is None or (isinstance(rngs, jax.Array) and jax.random.key_data(rngs).ndim == 1):
         return rngs
     raise TypeError(
-        f"rngs must be a key, nnx.Rngs or nnx.RngStream, not {type(rngs).__name__}. "
+        f"rngs must be one key, an nnx.Rngs or an nnx.RngStream, not {rngs!r}. "
         "Pass jax.random.key(seed)."
     )
 
@@ -58,7 +61,7 @@ class Context:
 
     constants: PyTree = None
     key: Array | None = None
-    step: int | Array = 0
+    step: Any = _FIRST_STEP
     state_dropouts: tuple[Dropout, ...] = ()
     path: Path = static(())
     time_axis: int | None = static(None)

@@ -8,11 +8,10 @@ from collections.abc import Hashable
 from typing import Any, get_args
 
 import jax
-import jax.extend
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrnn._cached_calls import call_compiled
+from jaxrnn._cached_calls import call_compiled, call_retraced, only_arrays
 from jaxrnn._carry import check_carry
 from jaxrnn._context import Context, as_key
 from jaxrnn._layout import Layout
@@ -54,7 +53,7 @@ def dynamic_rnn(
         mask: Flags `[*batch, time]`; steps marked False are skipped.
         resets: Flags `[*batch, time]`; True starts a new segment from the cell's own initial carry.
         initial_carry: By default `cell.initialize_carry(...)`.
-        constants: A pytree of arrays handed to every step of the cells that take `constants=`.
+        constants: A pytree handed to every step of the cells that take `constants=`.
         reverse: Read each row's valid steps from last to first.
         keep_order: With `reverse`, put each output at its input's position. Otherwise the first
             output belongs to the last valid step.
@@ -92,9 +91,10 @@ def dynamic_rnn(
         "unroll": max(layout.steps, 1) if unroll is True else unroll,
         "remat": bool(remat),
     }
-    if adapted.compilable and all(map(jax.extend.core.valid_jaxtype, jax.tree.leaves(constants))):
-        return call_compiled(_run, cell, *arrays, **options)
-    return _run(cell, *arrays, **options)  # type: ignore[arg-type]
+    if adapted.pins_devices:
+        return _run(cell, *arrays, **options)  # type: ignore[arg-type]
+    call = call_compiled if adapted.compilable and only_arrays(constants) else call_retraced
+    return call(_run, cell, *arrays, **options)
 
 
 def check_options(engine: Engine, unroll: int | bool | None) -> None:

@@ -51,11 +51,9 @@ class Layout(NamedTuple):
         return self._move_time(tree, len(self.batch_shape), 0)
 
     def _move_time(self, tree: PyTree, source: int, destination: int) -> PyTree:
-        def move(leaf: Array) -> Array:
-            has_batch = leaf.ndim > len(self.batch_shape)
-            return jnp.moveaxis(leaf, source, destination) if has_batch else leaf
-
-        return jax.tree.map(move, tree) if self.time_major else tree
+        if not self.time_major:
+            return tree
+        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, source, destination), tree)
 
     def checked_lengths(self, seq_lengths: Any) -> Array | None:
         """Concrete lengths must lie in range; traced ones are clamped by `valid_steps`."""

@@ -36,7 +36,7 @@ def keep_scale(
 
     With `time_axis`, `step` is a vector, and its axis is inserted there in the result.
     """
-    element_seed, step_seed = _mix(jax.random.bits(key, (2,), jnp.uint32) ^ salt(path))
+    element_seed, step_seed = _seeds(key, path)
     elements = _mix(_element_index(like) + element_seed)
     steps = _mix(jnp.asarray(step).astype(jnp.uint32) + step_seed)
     if time_axis is not None:
@@ -47,6 +47,14 @@ def keep_scale(
     scale = jnp.where(uniform >= rate.astype(jnp.float32), 1 / (1 - rate), 0)
     # A traced rate cannot raise an error, and must not pass unnoticed.
     return scale * jnp.where((rate >= 0) & (rate < 1), 1, jnp.nan).astype(scale.dtype)
+
+
+def _seeds(key: Array, path: Path) -> tuple[Array, Array]:
+    """Two words that depend on every bit of the key and on the path, by a Feistel network."""
+    left, right = jnp.uint32(salt(path)), jnp.uint32(0)
+    for word in (*jax.random.key_data(key), np.uint32(1), np.uint32(2)):
+        left, right = right, left ^ _mix(_mix(right + np.uint32(0x9E3779B9)) ^ word)
+    return left, right
 
 
 def _ones_but(array: Array, axis: int, vector: Array) -> Shape:

@@ -71,7 +71,6 @@ def row_by_row(advance: Advance, own: PyTree, batch_shape: Shape) -> Advance:
             list(map(split_carry, leaves, batched)),
             *jax.tree.map(split, (inputs, context.constants, run)),
         )
-        outputs = jax.tree.map(lambda y: join(y, y.ndim > len(ones) + 1), outputs)
-        return structure.unflatten(map(join, leaves, batched)), outputs
+        return structure.unflatten(map(join, leaves, batched)), jax.tree.map(join, outputs)
 
     return run_rows

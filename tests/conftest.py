@@ -1,12 +1,23 @@
+import gc
 import os
+from unittest import mock
 
+import jax
+import pytest
 from hypothesis import HealthCheck, settings
 
-# TensorFlow 1's cells exist only under this setting, which must precede the import.
+# TensorFlow 1's cells exist only under this setting, which must precede its import.
 os.environ["TF_USE_LEGACY_KERAS"] = "1"
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-# Compiling dominates the suite's time. XLA still transforms each program as it does for users.
-os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+
+# Compiling dominates the suite's time, so the last stage, machine code, is made the quick way.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+jax.config.update("jax_disable_most_optimizations", True)
+if jax.__version_info__ < (0, 11):
+    # Read once, as JAX starts. Later releases and TensorFlow's XLA abort on this flag.
+    flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
+    with mock.patch.dict(os.environ, XLA_FLAGS=flags):
+        jax.jit(lambda x: x + 1)(0)
 
 settings.register_profile(
     "seeded",
@@ -17,3 +28,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _spare_the_collector():
+    """Imports and compiled programs pile up; there is no use in scanning them again and again."""
+    gc.freeze()

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, Unpack
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 
@@ -18,6 +19,9 @@ class LSTMState(NamedTuple):
 
     c: Array
     h: Array
+
+
+jax.export.register_namedtuple_serialization(LSTMState, serialized_name="jaxrnn.LSTMState")
 
 
 @dataclasses.dataclass(frozen=True)

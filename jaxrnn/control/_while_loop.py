@@ -34,6 +34,9 @@ class LoopResult(NamedTuple):
     finished: Array
 
 
+jax.export.register_namedtuple_serialization(LoopResult, serialized_name="jaxrnn.LoopResult")
+
+
 def while_loop(
     cond: Callable[[PyTree], Array],
     body: Callable[[PyTree], PyTree],

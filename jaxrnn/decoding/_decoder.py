@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxrnn._cached_calls import call_cached, call_compiled
+from jaxrnn._cached_calls import call_compiled, call_retraced, only_arrays
 from jaxrnn._carry import check_carry
 from jaxrnn._context import Context
 from jaxrnn._masking import place_like_batch, select
@@ -41,6 +41,9 @@ class Decoded(NamedTuple):
     log_probs: Array
     finished: Array
     carry: PyTree
+
+
+jax.export.register_namedtuple_serialization(Decoded, serialized_name="jaxrnn.Decoded")
 
 
 class Decoder:
@@ -140,15 +143,6 @@ def run_search(
         raise ValueError(f"start_tokens must be integers, one for each row, not {tokens.dtype}.")
     options["end_token"] = None if end_token is None else int(end_token)
     arguments = (tokens.astype(jnp.int32), *arrays)
-    if (
-        adapt(parts[0]).compilable
-        and all(isinstance(part, nnx.Module) for part in parts)
-        and all(map(jax.extend.core.valid_jaxtype, jax.tree.leaves(arrays)))
-    ):
-        return call_compiled(search, parts, *arguments, **options)
-    snapshot = Snapshot.of(parts)
-    decoded, changes = call_cached(
-        lambda: snapshot.call(lambda own: search(own, *arguments, **options))
-    )
-    snapshot.write(parts, changes)
-    return decoded
+    only_modules = adapt(parts[0]).compilable and all(isinstance(p, nnx.Module) for p in parts)
+    call = call_compiled if only_modules and only_arrays(arrays) else call_retraced
+    return call(search, parts, *arguments, **options)

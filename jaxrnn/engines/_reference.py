@@ -11,6 +11,7 @@ from jaxrnn._masking import (
     Run,
     fill_skipped,
     first_valid,
+    has_batch_axes,
     inert_if_unused,
     select,
     stand_ins,
@@ -47,10 +48,16 @@ def masked_scan(
     if positions is None:
         positions = lax.iota(jnp.int32, jax.tree.leaves(by_time)[0].shape[0])
 
+    batch_shape = jax.tree.leaves(inputs)[0].shape[:time_axis]
+
+    def for_each_row(leaf: Array) -> Array:
+        shared = not has_batch_axes(leaf, batch_shape)
+        return jnp.broadcast_to(leaf, (*batch_shape, *jnp.shape(leaf))) if shared else leaf
+
     def call(state: PyTree, *rest: PyTree) -> tuple[PyTree, PyTree]:
         carry, changes = state
         (new, outputs), changes = snapshot.call(lambda own: step(own, carry, *rest), changes)
-        return (in_container_of(carry, new), changes), outputs
+        return (in_container_of(carry, new), changes), jax.tree.map(for_each_row, outputs)
 
     first = jax.tree.map(lambda leaf: leaf[0], (by_time[0], positions))
     carry, changes = loop_state(lambda state: call(state, *first)[0], carry, snapshot)
@@ -68,7 +75,7 @@ def masked_scan(
         body, (carry, changes), (by_time, positions), reverse=run.reverse, unroll=run.unroll or 1
     )
     original.write(module, changes)
-    return carry, jax.tree.map(lambda y: jnp.moveaxis(y, 0, min(time_axis, y.ndim - 1)), outputs)
+    return carry, jax.tree.map(lambda y: jnp.moveaxis(y, 0, time_axis), outputs)
 
 
 def in_container_of(carry: PyTree, new: PyTree) -> PyTree:

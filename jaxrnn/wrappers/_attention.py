@@ -33,6 +33,11 @@ class AttentionState(NamedTuple):
     alignments: Array
 
 
+jax.export.register_namedtuple_serialization(
+    AttentionState, serialized_name="jaxrnn.AttentionState"
+)
+
+
 class AttentionWrapper(Wrapper):
     """Lets a cell read from a memory at each step.
 

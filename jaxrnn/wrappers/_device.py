@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from jaxrnn._cached_calls import call_compiled
 from jaxrnn._context import Context
@@ -161,10 +161,10 @@ def _put(leaf: Array, sharding: Sharding) -> Array:
 
 
 def as_sharding(placement: Any) -> Sharding:
-    if isinstance(placement, NamedSharding | SingleDeviceSharding):
+    if isinstance(placement, NamedSharding) or getattr(placement, "num_devices", None) == 1:
         return placement
     if isinstance(placement, jax.Device):
-        return SingleDeviceSharding(placement)
+        return make_single_device_sharding(placement)
     if not isinstance(placement, str):
         raise TypeError(
             f"placement must be a jax.Device, a name such as 'gpu:1' or a NamedSharding, not "
@@ -179,4 +179,4 @@ def as_sharding(placement: Any) -> Sharding:
     name = match and f"{match[1].lower().replace('cuda', 'gpu')}:{int(match[2] or 0)}"
     if name not in present:
         raise ValueError(f"There is no device {placement!r}. Choose from {', '.join(present)}.")
-    return SingleDeviceSharding(present[name])
+    return make_single_device_sharding(present[name])

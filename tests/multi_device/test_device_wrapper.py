@@ -26,7 +26,7 @@ def unplaced(cell, _):
         lambda: jax.devices()[2],
         lambda: "/cpu:2",
         lambda: "/device:CPU:2",
-        lambda: jax.sharding.SingleDeviceSharding(jax.devices()[2]),
+        lambda: jax.sharding.make_single_device_sharding(jax.devices()[2]),
     ],
 )
 def test_parameters_carry_and_outputs_land_on_the_device(placement):

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 import jaxrnn
 from tests.persistence.helpers import (
@@ -28,7 +28,7 @@ def test_each_layer_returns_to_its_device_and_the_innermost_placement_wins():
     cells = [
         randomized(gru(3, 3), 3),
         jaxrnn.DeviceWrapper(randomized(gru(3, 3), 1), devices[2]),
-        jaxrnn.DeviceWrapper(randomized(gru(3, 3), 2), SingleDeviceSharding(devices[3])),
+        jaxrnn.DeviceWrapper(randomized(gru(3, 3), 2), make_single_device_sharding(devices[3])),
     ]
     layer = jaxrnn.RNN(jaxrnn.DeviceWrapper(jaxrnn.MultiRNNCell(cells), "/cpu:1"))
     loaded = through_file(layer)

@@ -85,6 +85,19 @@ def test_state_of_a_cell_is_threaded_through_the_loop(options):
         assert cell.calls[...] == call * STEPS
 
 
+@pytest.mark.parametrize("options", [{"reverse": True}, {"mask": HOLES, "remat": True}])
+def test_python_constants_stay_python_and_shared_outputs_reach_each_row(options):
+    class Slicing(Attending):
+        def __call__(self, carry, inputs, *, constants):
+            return carry, jnp.ones(len(inputs[0, : constants["width"]]))
+
+    for width in (1, 2):
+        constants = {"memory": INPUTS, "width": width}
+        outputs = jaxrnn.RNN(Slicing())(INPUTS, constants=constants, **options)
+        valid = options.get("mask", np.ones_like(HOLES))
+        assert_close(outputs, np.repeat(valid[..., None], width, -1))
+
+
 def test_plain_python_cell_is_read_anew_at_each_call():
     class Scaling:
         num_feature_axes, factor = 1, 2.0

@@ -99,6 +99,7 @@ def test_export_with_symbolic_batch_and_time():
 
     shapes = export.symbolic_args_specs((INPUTS, LENGTHS, RESETS), ["b, t, _", "b", "b, t"])
     exported = export.export(jax.jit(run), platforms=("cpu", "cuda", "tpu"))(*shapes)
+    exported = export.deserialize(exported.serialize())
     assert_close(exported.call(INPUTS, LENGTHS, RESETS), run(INPUTS, LENGTHS, RESETS))
     other = normal(1, 1, 2, FEATURES), np.array([1]), np.zeros((1, 2), bool)
     assert exported.call(*other)[1].shape == (1, 2, 2 * HIDDEN)
