@@ -52,7 +52,7 @@ def _file(size: Size) -> Path:
     vocabulary, width, depth = size
     lstm = {"units": width, "activation": "tanh", "recurrent_activation": "sigmoid"}
     gates = {"kernel": (width, 4 * width), "recurrent_kernel": (width, 4 * width)}
-    table = {"input_dim": vocabulary, "output_dim": width, "batch_input_shape": [None, None]}
+    table = {"input_dim": vocabulary, "output_dim": width}
     layers: list[tuple[str, dict[str, Any], dict[str, Any]]] = [
         ("Embedding", table, {"embeddings": (vocabulary, width)}),
         *[("LSTM", lstm | {"return_sequences": True}, gates | {"bias": (4 * width,)})] * depth,
@@ -63,6 +63,8 @@ def _file(size: Size) -> Path:
         {"class_name": cls, "config": {"name": name, **options}}
         for name, (cls, options, _) in zip(names, layers, strict=True)
     ]
+    tokens = {"name": "tokens", "batch_input_shape": [None, None], "dtype": "int32"}
+    entries.insert(0, {"class_name": "InputLayer", "config": tokens})
     path, rng = Path(tempfile.mkdtemp()) / "model.h5", np.random.default_rng(0)
     atexit.register(shutil.rmtree, path.parent)
     with h5py.File(path, "w") as file:
