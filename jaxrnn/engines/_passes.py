@@ -55,12 +55,8 @@ class Passes:
 
     def forward(self, save: bool) -> tuple[tuple[State, Array], Saved | None]:
         """`((final state, outputs), saved)`."""
-        recurrence, schedule, rows, weights = (
-            self.recurrence,
-            self.schedule,
-            self.rows,
-            self.weights,
-        )
+        recurrence, schedule = self.recurrence, self.schedule
+        rows, weights = self.rows, self.weights
         input_kernel = weights.input.kernel.astype(recurrence.dtype)
         multiply_for = self._multipliers(transposed=False)
         order, conditions = self.order, self._conditions()
@@ -110,12 +106,8 @@ class Passes:
         self, saved: Saved, d_state: State, d_outputs: Array
     ) -> tuple[Weights, State, Array]:
         """The cotangents of the weights, the initial state and the inputs."""
-        recurrence, schedule, rows, weights = (
-            self.recurrence,
-            self.schedule,
-            self.rows,
-            self.weights,
-        )
+        recurrence, schedule = self.recurrence, self.schedule
+        rows, weights = self.rows, self.weights
         input_kernel = weights.input.kernel.astype(recurrence.dtype)
         # Short chunks are faster with a transposed copy; for long ones it is not worth the memory.
         input_kernel, contracted = (input_kernel.T, 0) if schedule.tiers else (input_kernel, 1)
