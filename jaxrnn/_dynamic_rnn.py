@@ -80,7 +80,7 @@ def dynamic_rnn(
         layout.checked_flags("mask", mask),
         layout.checked_flags("resets", resets),
         initial_carry,
-        Context(constants, as_key(rngs), step=None),  # type: ignore[arg-type]
+        Context(constants, as_key(rngs), step=None),
     )
     options: dict[str, Hashable] = {
         "layout": layout,
