@@ -1,4 +1,4 @@
-"""Every cell option, wrapper and kind of layer under jit, small and large, beside Flax.
+"""Every cell option and kind of layer under jit, small and large, beside Flax.
 
 Where Flax lacks a feature, the peer is the same cell in `nnx.RNN`, or the model written in Flax.
 """
@@ -19,7 +19,6 @@ from benchmarks.case import Candidate, Case
 from benchmarks.layers import Shape, Work, flax_layer
 
 SHAPES = [Shape(4, 30, 24, 24), Shape(48, 120, 192, 192)]
-RATE = 0.2
 Candidates = dict[str, Candidate]
 
 
@@ -109,32 +108,6 @@ def _with_flags(name: str, share: float, shape: Shape, work: Work) -> Candidates
     return {"jaxrnn": ours, "Flax": work.of_module(peer)}
 
 
-class _FlaxStack(nnx.Module):
-    """Three residual layers with dropout on inputs and outputs, as written in Flax."""
-
-    def __init__(self, shape: Shape) -> None:
-        self.layers = nnx.List(_lstm(shape, seed) for seed in range(3))
-        self.dropout = nnx.Dropout(RATE)
-
-    def __call__(self, inputs: jax.Array, seq_lengths: Any, rngs: jax.Array) -> jax.Array:
-        for layer, keys in zip(self.layers, jax.random.split(rngs, (3, 2)), strict=True):
-            outputs = layer(self.dropout(inputs, rngs=keys[0]), seq_lengths=seq_lengths)
-            inputs += self.dropout(outputs, rngs=keys[1])
-        return inputs
-
-
-def _wrapped_stack(state_rate: float, shape: Shape, work: Work) -> Candidates:
-    theirs, key = _FlaxStack(shape), jax.random.key(0)
-    cells = [interop.from_flax(layer).cell for layer in theirs.layers]
-    rates = {"input_rate": RATE, "output_rate": RATE, "state_rate": state_rate}
-    wrapped = (jaxrnn.ResidualWrapper(jaxrnn.DropoutWrapper(cell, **rates)) for cell in cells)
-    return {
-        "jaxrnn": work.of_module(jaxrnn.RNN(jaxrnn.MultiRNNCell(wrapped)), rngs=key),
-        "bare stack": work.of_module(jaxrnn.RNN(jaxrnn.MultiRNNCell(cells))),
-        "Flax": work.of_module(theirs, rngs=key),
-    }
-
-
 FEATURES: dict[str, Callable[[Shape, Work], Candidates]] = {
     "SimpleRNN": _simple,
     "peepholes and clip": functools.partial(
@@ -152,8 +125,6 @@ FEATURES: dict[str, Callable[[Shape, Work], Candidates]] = {
     "mask with holes": functools.partial(_with_flags, "mask", 0.8),
     "resets": functools.partial(_with_flags, "resets", 0.05),
     "bfloat16": _bfloat16,
-    "3 wrapped layers": functools.partial(_wrapped_stack, 0.0),
-    "3 wrapped layers, state dropout too": functools.partial(_wrapped_stack, RATE),
 }
 
 
@@ -161,7 +132,7 @@ def cases() -> Iterator[Case]:
     for name, mode, shape in itertools.product(FEATURES, ("forward", "training"), SHAPES):
         width = 2 * shape.hidden if "bidirectional" in name else 0
         work = Work.draw(shape, training=mode == "training", ragged="ragged" in name, width=width)
-        compared = None if "wrapped" in name or name == "bfloat16" else work.compared
+        compared = None if name == "bfloat16" else work.compared
         yield Case(
             f"{name}, {mode} {shape}", functools.partial(FEATURES[name], shape, work), compared
         )

@@ -25,10 +25,14 @@ KINDS = {"LSTM": nnx.OptimizedLSTMCell, "GRU": nnx.GRUCell}
 MODES = {"forward": (False, False), "training": (True, False), "ragged training": (True, True)}
 
 
+def shapes() -> list[Shape]:
+    sizes = CPU_SHAPES if jax.default_backend() == "cpu" else ACCELERATOR_SHAPES
+    return list(itertools.starmap(Shape, sizes))
+
+
 def cases() -> Iterator[Case]:
-    shapes = CPU_SHAPES if jax.default_backend() == "cpu" else ACCELERATOR_SHAPES
-    for kind, mode, sizes in itertools.product(KINDS, MODES, shapes):
-        shape, (training, ragged) = Shape(*sizes), MODES[mode]
+    for kind, mode, shape in itertools.product(KINDS, MODES, shapes()):
+        training, ragged = MODES[mode]
         work = Work.draw(shape, training=training, ragged=ragged)
         build = functools.partial(_candidates, KINDS[kind], shape, work)
         yield Case(f"{kind} {mode} {shape}", build, work.compared, group=f"{kind} {mode}")
