@@ -40,8 +40,8 @@ class _FlaxStack(nnx.Module):
         self.dropout = nnx.Dropout(RATE)
 
     def __call__(self, inputs: jax.Array, seq_lengths: Any, rngs: jax.Array) -> jax.Array:
-        for layer, keys in zip(self.layers, jax.random.split(rngs, (3, 2)), strict=True):
-            outputs = layer(self.dropout(inputs, rngs=keys[0]), seq_lengths=seq_lengths)
+        for rnn, keys in zip(self.layers, jax.random.split(rngs, (3, 2)), strict=True):
+            outputs = rnn(self.dropout(inputs, rngs=keys[0]), seq_lengths=seq_lengths)
             inputs += self.dropout(outputs, rngs=keys[1])
         return inputs
 

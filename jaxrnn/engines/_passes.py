@@ -57,7 +57,7 @@ class Passes:
         """`((final state, outputs), saved)`."""
         recurrence, schedule = self.recurrence, self.schedule
         rows, weights = self.rows, self.weights
-        input_kernel = weights.input.kernel.astype(recurrence.dtype)
+        input_kernel = self._operand(weights.input.kernel)
         multiply_for = self._multipliers(transposed=False)
         order, conditions = self.order, self._conditions()
         outputs_suffice = (
@@ -68,7 +68,7 @@ class Passes:
         stored = slice(-1 if outputs_suffice else None)
 
         def visit(chunk: Chunk, state: State, buffers: PyTree) -> PyTree:
-            projected = recurrence.dot(self._inputs(chunk), input_kernel)
+            projected = self._multiplying.dot(self._inputs(chunk), input_kernel)
 
             def step(offset: Array, loop: PyTree) -> PyTree:
                 state, outputs, saved = loop
@@ -108,7 +108,7 @@ class Passes:
         """The cotangents of the weights, the initial state and the inputs."""
         recurrence, schedule = self.recurrence, self.schedule
         rows, weights = self.rows, self.weights
-        input_kernel = weights.input.kernel.astype(recurrence.dtype)
+        input_kernel = self._operand(weights.input.kernel)
         # Short chunks are faster with a transposed copy; for long ones it is not worth the memory.
         input_kernel, contracted = (input_kernel.T, 0) if schedule.tiers else (input_kernel, 1)
         multiply_for = self._multipliers(transposed=True)
@@ -155,9 +155,9 @@ class Passes:
                 name: self._accumulate(total, operands[name], d_products[name])
                 for name, total in d_recurrent.items()
             }
-            d_window = recurrence.dot(d_projection, input_kernel, ((2,), (contracted,))).astype(
-                d_inputs.dtype
-            )
+            d_window = self._multiplying.dot(
+                d_projection, input_kernel, ((2,), (contracted,))
+            ).astype(d_inputs.dtype)
             d_inputs = add_window(d_inputs, d_window, chunk, order)
             return by_row, (d_input, d_recurrent, d_inputs)
 
@@ -177,13 +177,24 @@ class Passes:
         d_pointwise = jax.tree.map(lambda a: a.sum(0), d_pointwise)
         return Weights(d_input, d_recurrent, d_pointwise), order.restore(d_state), d_inputs
 
+    @property
+    def _multiplying(self) -> Recurrence:
+        """Most CPUs emulate 16-bit products, more slowly than they do 32-bit ones."""
+        recurrence = self.recurrence
+        wide = dataclasses.replace(recurrence, dtype=recurrence.state_dtype)
+        return wide if self.schedule.on_cpu and recurrence.dtype.itemsize < 4 else recurrence
+
+    def _operand(self, kernel: Array) -> Array:
+        """A kernel rounded as the cell asks, once, outside the loop."""
+        return kernel.astype(self.recurrence.dtype).astype(self._multiplying.dtype)
+
     def _multipliers(self, *, transposed: bool) -> Callable[[int], Multiply]:
         """For a number of rows, `operand @ kernel`, or the same with the transposed kernel."""
-        dot, schedule = self.recurrence.dot, self.schedule
+        dot, schedule = self._multiplying.dot, self.schedule
         # Both layouts are made outside the loop; the compiler drops the unused one.
         layouts = {}
         for name, (kernel, _) in self.weights.recurrent.items():
-            kernel = kernel.astype(self.recurrence.dtype)
+            kernel = self._operand(kernel)
             layouts[name] = (kernel.T, kernel) if transposed else (kernel, kernel.T)
 
         def kernel_second(name: str, operand: Array) -> Array:
@@ -197,7 +208,7 @@ class Passes:
     def _accumulate(self, total: Affine, operand: Array, cotangent: Array) -> Affine:
         # XLA's faster CPU products take no transposed left operand.
         by_feature = self.schedule.as_written(operand.transpose(2, 0, 1))
-        kernel = self.recurrence.dot(by_feature, cotangent, ((1, 2), (0, 1)))
+        kernel = self._multiplying.dot(by_feature, cotangent, ((1, 2), (0, 1)))
         bias = None if total.bias is None else total.bias + cotangent.sum((0, 1))
         return Affine(total.kernel + kernel, bias)
 
