@@ -4,9 +4,16 @@ Names are imported on first use, so that reading a file needs neither JAX nor Te
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from interop._errors import InteropError, MissingExtraError, UnrecordedError, UnsupportedError
+
+if TYPE_CHECKING:
+    from interop._export import export, to_cudnn, to_keras, to_torch
+    from interop._in_memory import from_cudnn, from_flax, from_torch
+    from interop._load import from_keras, load
+    from interop.model import Model
+    from interop.verification import verify
 
 _HOMES = {
     "Model": "interop.model",
@@ -22,7 +29,23 @@ _HOMES = {
     "verify": "interop.verification",
 }
 
-__all__ = ["InteropError", "MissingExtraError", "UnrecordedError", "UnsupportedError", *_HOMES]
+__all__ = [
+    "InteropError",
+    "MissingExtraError",
+    "Model",
+    "UnrecordedError",
+    "UnsupportedError",
+    "export",
+    "from_cudnn",
+    "from_flax",
+    "from_keras",
+    "from_torch",
+    "load",
+    "to_cudnn",
+    "to_keras",
+    "to_torch",
+    "verify",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import gc
 import os
+import shutil
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -205,10 +206,19 @@ def _write_keras(subject: Subject, staged: Path, generation: int) -> tuple[str, 
 def _write_saved_model(subject: Subject, staged: Path) -> tuple[str, float]:
     tf = require("tensorflow", "Exporting a SavedModel")
     subject, name = saved_model.with_free_axes(subject), f"TensorFlow {tf.__version__}"
-    subject.notes.append(f"It is made of {saved_model.write(subject, staged)}.")
+    made_of = saved_model.write(subject, staged)
+    try:
+        with tf.device("CPU"):
+            largest = check_whole(subject, saved_model.run(staged, subject.ports), name)
+    except UnsupportedError:
+        if not subject.pads_arbitrarily or subject.description is None:
+            raise
+        # The model reads Flax's outputs past a row's length, which only JAX's own program has.
+        shutil.rmtree(staged)
+        return _write_saved_model(replace(subject, description=None, only_layer=None), staged)
+    subject.notes.append(f"It is made of {made_of}.")
     _note_left_out(subject)
-    with tf.device("CPU"):
-        return name, check_whole(subject, saved_model.run(staged, subject.ports), name)
+    return name, largest
 
 
 def _write_tf1(subject: Subject, staged: Path, lstm_scope: str) -> tuple[str, float]:

@@ -31,7 +31,7 @@ def require(module: str, purpose: str) -> Any:
     except ImportError as error:
         raise MissingExtraError(
             f"{purpose} needs {package}, which cannot be imported ({error}). "
-            f"Install it with: pip install 'jaxrnn[{extra}]'"
+            f"In your clone of jaxrnn, run: pip install '.[{extra}]'"
         ) from error
 
 

@@ -40,7 +40,8 @@ Keras wrote the file. An activation is a name from `jaxrnn.activations`, or the 
 (zeros before the first), or the "state" h (early Keras). `mask_rule` says how masks combine: "all"
 (before Keras 3.4) or "any", under which multiply, maximum and minimum also leave masked values out.
 With `inner_mask`, the mask that the inner operation makes travels on. In `operands`, None stands
-for the node's next input and anything else is a constant.
+for the node's next input and anything else is a constant. A bidirectional layer that has the
+further option `flips_input` gets its input and mask reversed in time.
 """
 
 from __future__ import annotations

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ _OPTIONS = {
     "lstm_scope": "--lstm-scope",
     "lengths=True": "--lengths",
 }
+_ONE_VALUE = re.compile(r"values=\{'([^']*)': '?(\w+)'?\}")
 
 
 def plain(text: object) -> str:
@@ -32,7 +34,8 @@ def say(*lines: object, error: bool = False) -> None:
 
 
 def in_command_terms(message: object) -> str:
-    return re.sub("|".join(map(re.escape, _OPTIONS)), lambda m: _OPTIONS[m[0]], str(message))
+    text = _ONE_VALUE.sub(lambda m: f"--set {shlex.quote(f'{m[1]}={m[2]}')}", str(message))
+    return re.sub("|".join(map(re.escape, _OPTIONS)), lambda m: _OPTIONS[m[0]], text)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

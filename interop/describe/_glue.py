@@ -125,9 +125,14 @@ def _reductions(term: Term, valid: Term | None) -> Iterator[Term]:
             yield applied(partial(_one_function, "get_item", key=[ALL, step]), term)
         for name in ("mean", "max", "sum"):
             yield applied(partial(_one_function, name, axis=1), term)
-    if rank == 3 and valid is not None and term.shape[:2] == valid.shape:
+    masks = [valid] if rank == 3 and valid is not None and term.shape[:2] == valid.shape else []
+    for mask in masks:
         for recipe in (recipes.fill_masked, _last_valid, _valid_sum, _valid_mean, _valid_max):
-            yield applied(recipe, term, valid)
+            yield applied(recipe, term, mask)
+    if rank == 3 and term.shape[-1] % 2 == 0:
+        ends = partial(_both_ends, half=term.shape[-1] // 2)
+        yield applied(ends, term)
+        yield from (applied(ends, term, mask) for mask in masks)
 
 
 def _functions(term: Term, target: list[np.ndarray] | None = None) -> Iterator[Term]:
@@ -167,6 +172,13 @@ def _valid_max(op: Op, x: Any, valid: Any) -> Any:
 def _last_valid(op: Op, x: Any, valid: Any) -> Any:
     count = op("sum", op("cast", valid, dtype="int32"), axis=1, keepdims=True)
     return _valid_sum(op, x, op("equal", recipes.positions(op, valid), count))
+
+
+def _both_ends(op: Op, x: Any, valid: Any = None, *, half: int) -> Any:
+    """The output at which each direction of a bidirectional layer finishes."""
+    last = op("get_item", x, key=[ALL, -1]) if valid is None else _last_valid(op, x, valid)
+    forward = op("get_item", last, key=[ALL, [None, half, None]])
+    return _join(op, forward, op("get_item", x, key=[ALL, 0, [half, None, None]]))
 
 
 def _agree(found: list[np.ndarray], target: list[np.ndarray]) -> bool:

@@ -40,6 +40,8 @@ def run_recurrent(call: Call, initial_carry: Any) -> tuple[Any, list[jax.Array],
         mask = mask.squeeze(-1)
     if layer.time_major:
         x, mask = x.swapaxes(0, 1), None if mask is None else mask.T
+    if options.get("flips_input"):
+        x, mask = x[:, ::-1], None if mask is None else mask[:, ::-1]
     both = isinstance(layer, jaxrnn.Bidirectional)
     runner = jaxrnn.Bidirectional(*_directions(layer), merge_fn="pair") if both else layer
     carry, aligned = runner(

@@ -119,6 +119,8 @@ def _record_model(graph: Graph, config: Any, container: _Container, recording: R
         model = _load(package, config, container, jax.tree.map(lambda a: a.shape, nested))
     reference = f"Keras {package.__version__} loading the file"
     outputs = call_keras(model, nested)
+    if not all(np.isfinite(output).any() for output in outputs):
+        raise NotComparedError("Keras itself gives no finite outputs for random inputs")
     recording.model = ModelRecording(reference, inputs, outputs, padded and has_padding)
     if has_padding and not padded:
         recording.gaps.append(
@@ -149,7 +151,8 @@ def _load(package: Any, config: Any, container: _Container, shapes: Any) -> Any:
     keys = [one.key for one in container.stored if "layer_with_weights-0/" in one.key]
     checkpoint = require("tensorflow", "Verifying").train.Checkpoint
     root = checkpoint(model)
-    if path := min(keys, key=len).partition("layer_with_weights-0/")[0].split("/")[:-1]:
+    # A SavedModel may have no such key, since it also lists its weights as `variables`.
+    if path := min(keys, key=len, default="").partition("layer_with_weights-0/")[0].split("/")[:-1]:
         root = model
         for name in reversed(path):
             root = checkpoint(**{name: root})

@@ -74,7 +74,7 @@ def _build(keras: Keras, entry: Entry, go_backwards: bool | None = None) -> Any:
     name, config, layers = entry["class_name"], entry["config"], keras.package.layers
     if name == "Bidirectional":
         backward = _build(keras, config.get("backward_layer") or config["layer"], True)
-        forward = _build(keras, config["layer"])
+        forward = _build(keras, config["layer"], False)
         return layers.Bidirectional(forward, config["merge_mode"], backward_layer=backward)
     if name == "StackedRNNCells":
         return [_build(keras, cell) for cell in config["cells"]]
@@ -82,7 +82,8 @@ def _build(keras: Keras, entry: Entry, go_backwards: bool | None = None) -> Any:
     options |= {"kernel_initializer": "zeros", "recurrent_initializer": "zeros"}
     if name.endswith("Cell"):
         return getattr(layers, name)(**options)
-    flags = _AS_JAXRNN | {"go_backwards": go_backwards or config.get("go_backwards", False)}
+    reverse = config.get("go_backwards", False) if go_backwards is None else go_backwards
+    flags = _AS_JAXRNN | {"go_backwards": reverse}
     if name == "RNN":
         return layers.RNN(_build(keras, config["cell"]), **flags)
     return getattr(layers, name)(**options, **flags)

@@ -44,6 +44,8 @@ def check_whole(subject: Subject, target: Target, name: str) -> float:
                 for side in (expected, actual)
             )
         largest = max(largest, difference(actual, expected))
+    if subject.pads_arbitrarily and LENGTHS in subject.ports:
+        return _accepted(largest, name, "whether it reads Flax's outputs past a row's length")
     return _accepted(largest, name)
 
 
@@ -102,11 +104,13 @@ def call_keras(model: Any, inputs: Any, **options: Any) -> list[np.ndarray]:
         return [array(leaf) for leaf in jax.tree.leaves(model(inputs, training=False, **options))]
 
 
-def _accepted(largest: float, name: str) -> float:
+def _accepted(
+    largest: float, name: str, cause: str = "the weights for NaN or huge values"
+) -> float:
     if not largest <= TOLERANCE:
         found = f"differ by {largest:.1e}" if np.isfinite(largest) else "differ or are not finite"
         raise UnsupportedError(
             f"The outputs of the module and of its export in {name} {found}, so nothing was "
-            "written. Check the weights for NaN or huge values, or try a SavedModel."
+            f"written. Check {cause}, or try a SavedModel."
         )
     return largest

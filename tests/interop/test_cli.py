@@ -8,11 +8,13 @@ from pathlib import Path
 from unittest import mock
 
 import h5py
+import jax
 import numpy as np
 import pytest
 
 import interop
 from interop.cli import main
+from jaxrnn.cells import _builtin
 
 INPUTS = np.random.default_rng(0).standard_normal((2, 4, 3)).astype("f4")
 NAME = "[red]rnn\x1b[2J"
@@ -83,12 +85,12 @@ def test_inspect_lists_what_is_not_recorded_and_prints_names_as_text(run):
 
 def test_without_tensorflow_convert_works_and_says_that_it_did_not_verify(run, without_tensorflow):
     code, out, _ = run("convert", "vieux modèle.h5", "new.safetensors")
-    assert code == 0 and "NOT verified" in out and "jaxrnn[tf]" in out
+    assert code == 0 and "NOT verified" in out and ".[tf]" in out
     expected = interop.load("vieux modèle.h5")(INPUTS)
     np.testing.assert_array_equal(interop.load("new.safetensors")(INPUTS), expected)
     for arguments in (("verify", "vieux modèle.h5"), ("convert", "vieux modèle.h5", "new.keras")):
         code, _, err = run(*arguments)
-        assert code == 4 and "pip install 'jaxrnn[tf]'" in err
+        assert code == 4 and "pip install '.[tf]'" in err
 
 
 def test_convert_verifies_and_prints_nothing_of_tensorflows_own():
@@ -140,3 +142,23 @@ def test_a_users_error_is_one_message_and_writes_nothing(run, arguments, expecte
     code, out, err = run(*arguments)
     assert (code, out) == (expected, "") and message in err
     assert len(list(Path().iterdir())) == 2
+
+
+def test_a_remedy_is_an_option_that_can_be_typed(run):
+    with h5py.File("vieux modèle.h5", "r+") as file:
+        (layer,) = json.loads(file.attrs["model_config"])["config"]
+        first = {"name": "x", "batch_input_shape": [None, None, 3]}
+        entries = [
+            {"class_name": "InputLayer", "config": first, "inbound_nodes": []},
+            layer | {"inbound_nodes": [[["x", 0, 0]]]},
+        ]
+        config = {"layers": entries, "input_layers": ["x", 0, 0], "output_layers": ["gru", 0, 0]}
+        file.attrs["model_config"] = json.dumps({"class_name": "Mine", "config": config})
+    out = run("convert", "vieux modèle.h5", "new.safetensors", "--no-verify")[1]
+    assert "pass --set overrides_call=False" in out
+
+
+def test_a_loaded_model_runs_in_the_tuned_engine():
+    with mock.patch.object(_builtin, "tuned_scan", wraps=_builtin.tuned_scan) as engine:
+        jax.eval_shape(interop.load("vieux modèle.h5"), np.ones((7, 13, 3), "f4"))
+    engine.assert_called()

@@ -210,7 +210,7 @@ def test_float64_weights_are_not_narrowed_silently(tmp_path):
 
 def test_a_missing_extra_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow", None)
-    with pytest.raises(interop.MissingExtraError, match=r"Reading it needs.*jaxrnn\[tf\]"):
+    with pytest.raises(interop.MissingExtraError, match=r"Reading it needs.*\.\[tf\]"):
         require("tensorflow", "Reading it")
 
 

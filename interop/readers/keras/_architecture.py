@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from interop._errors import InteropError, UnsupportedError
+from interop._graph import FUNCTIONS
 from interop._limits import MAX_NESTING, check_entries
 from interop.readers.keras._config import Options, dtype_policy, is_from_keras
 from interop.readers.keras._functions import function_name, is_function
@@ -67,7 +68,11 @@ def _is_operation(entry: Mapping[str, Any]) -> bool:
     if entry.get("module"):
         return "ops" in entry["module"].split(".")
     config = entry.get("config") or {}
-    return is_function(entry["class_name"]) and "name" in config and "trainable" not in config
+    if not is_function(entry["class_name"]) or "trainable" in config:
+        return False
+    # In earlier releases, an operation that has options records them in place of its name.
+    _, options = FUNCTIONS[function_name(entry["class_name"])]
+    return "name" in config or (bool(options) and set(options) <= set(config))
 
 
 def _translate(plan: Plan, config: Options, depth: int) -> None:

@@ -108,6 +108,9 @@ class Assembly:
             replace(node, operation=self.operation(cast(Plan, node.operation)))
             for node in model.wiring.nodes
         )
+        for member in model.members:  # One that only feeds a loss has no node, but has weights.
+            if any(plan.keys for plan in member.walk()):
+                self.operation(member)
         return replace(model.wiring, nodes=nodes)
 
     def _new_operation(self, plan: Plan, arrays: list[np.ndarray]) -> Operation:
@@ -124,6 +127,11 @@ class Assembly:
             except InteropError as error:
                 raise misfit(f"in {plan.name!r}, {error}") from error
             self.description.layers[title] = layer
+            if plan.options.get("flips_input"):
+                self.description.notes.append(
+                    f"{title!r} wraps a layer with go_backwards=True. The whole model reverses its "
+                    "input in time; if you call the layer alone, give it inputs[:, ::-1]."
+                )
         else:
             names = [slot.name for slot in plan.slots] or _short_names(plan.keys)
             weights = dict(zip(names, arrays, strict=True))

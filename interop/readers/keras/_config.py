@@ -76,6 +76,8 @@ def activation_name(value: Any, writer: Writer | None) -> str:
         return writer.hard_sigmoid
     name = value.get("class_name") if isinstance(value, Mapping) else value
     name = _RENAMED_ACTIVATIONS.get(str(name), str(name))
+    if writer is not None and name in writer.custom_activations:
+        raise UnsupportedError(f"its activation {name!r} is a custom function")
     if name not in _SAME_ACTIVATIONS:
         raise UnsupportedError(f"its activation {name!r} is not one of jaxrnn.activations.NAMES")
     return name

@@ -18,7 +18,7 @@ from interop.readers.keras._assemble import Assembly, unused_name
 from interop.readers.keras._config import decode
 from interop.readers.keras._infer import FoundCell, add_found_layers
 from interop.readers.keras._plan import Plan
-from interop.readers.keras._release import writer_of
+from interop.readers.keras._release import with_custom_activations, writer_of
 from interop.readers.keras._writer import Writer
 
 
@@ -88,6 +88,7 @@ def _describe_model(weights: Weights, config: Mapping[str, Any], hints: Hints) -
     writer = weights.writer
     if writer is None or hints.architecture is not None:
         writer = writer_of(config, writer, hints)
+    writer = with_custom_activations(writer, config, hints)
     model = plan_layer(config, writer)
     # Most subclasses only change how they train, but the file does not show that.
     offered = hints.assume_defaults or "overrides_call" in hints.values

@@ -15,6 +15,7 @@ _MERGES = {
     "ave": "Average",
     "max": "Maximum",
     "concat": "Concatenate",
+    "dot": "Dot",
 }
 _OPTIONS = {
     "inner_activation": "recurrent_activation",
@@ -51,6 +52,8 @@ def upgrade_merge(config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     common = {"name": config["name"]}
     if config.get("mode_type", "raw") != "raw" or config["mode"] not in _MERGES:
         return "Merge", config
+    if config["mode"] == "dot":
+        return "Dot", {**common, "axes": config["dot_axes"], "normalize": False}
     if config["mode"] == "concat":
         return "Concatenate", {**common, "axis": config["concat_axis"]}
     return _MERGES[config["mode"]], common

@@ -48,6 +48,11 @@ def read_object(source: Any) -> Description | Layer | AnyCell:
             _bind(model.members[-1], layer, keys)
     description = Assembly(tensors, writer, Hints(), f"{writer.title} model").finish(model)
     if entry["class_name"] in RECURRENT and description.layers:
+        if model.members[0].options.get("flips_input"):
+            raise UnsupportedError(
+                f"{source.name!r} wraps a layer with go_backwards=True, which jaxrnn.Bidirectional "
+                "cannot do alone. Pass a model that holds it."
+            )
         return description.layers[source.name]
     return description
 

@@ -89,8 +89,10 @@ def _plan_bidirectional(plan: Plan, config: Options) -> None:
         directions.append(_direction(class_name, inner, (attribute,)))
         inner.finish()
     forward, backward = directions
-    if forward.go_backwards or (custom_backward and not backward.go_backwards):
-        raise UnsupportedError("its forward layer has go_backwards=True")
+    if custom_backward and forward.go_backwards == backward.go_backwards:
+        raise UnsupportedError("its directions have the same go_backwards")
+    if forward.go_backwards and forward.options["unroll"]:
+        raise UnsupportedError("its forward layer has both go_backwards and unroll")
     if forward.time_major != backward.time_major or (
         forward.options["unroll"] != backward.options["unroll"]
     ):
@@ -106,6 +108,8 @@ def _plan_bidirectional(plan: Plan, config: Options) -> None:
         for slot in forward.cell.slots + backward.cell.slots
     ]
     plan.make_layer, plan.options = make_layer, forward.options
+    if forward.go_backwards:
+        plan.options["flips_input"] = True
     if writer.has_zero_outputs:
         plan.options["masked_outputs"] = "zeros" if plan.options["return_sequences"] else "previous"
 

@@ -14,6 +14,8 @@ from interop.readers.keras._writer import NEWEST_KERAS2, Writer
 _TAKE_MASKS: tuple[str, ...] = (*RECURRENT, "TimeDistributed", "GlobalAveragePooling1D", "Softmax")
 _TAKE_MASKS += ("Attention", "AdditiveAttention")
 _JOIN_MASKS = ("Add", "Subtract", "Multiply", "Average", "Maximum", "Minimum", "Concatenate")
+# Until Keras had these, people wrote their own, with other approximations and slopes.
+_BUILT_IN_SINCE = {"gelu": (2, 4), "leaky_relu": (2, 6)}
 
 
 def writer_of(config: Mapping[str, Any], of_weights: Writer | None, hints: Hints) -> Writer:
@@ -39,6 +41,19 @@ def writer_of(config: Mapping[str, Any], of_weights: Writer | None, hints: Hints
         slope = hints.ask("model", "hard_sigmoid", of_weights.hard_sigmoid)
         writer = replace(writer, own_hard_sigmoid=activation_name(slope, None))
     return writer
+
+
+def with_custom_activations(writer: Writer, config: Mapping[str, Any], hints: Hints) -> Writer:
+    """Asks whether a name that this Keras did not have means what it means today."""
+    keys = ("activation", "recurrent_activation", "inner_activation")
+    used = [one.get(key) for one in _objects(config) for key in keys]
+    custom = [
+        name
+        for name, since in _BUILT_IN_SINCE.items()
+        if writer.version < since and name in used
+        if hints.ask("model", f"standard_{name}", True) is not True
+    ]
+    return replace(writer, custom_activations=tuple(custom))
 
 
 def _keras3(objects: list[Mapping[str, Any]], hints: Hints) -> Writer:

@@ -14,6 +14,8 @@ from interop.readers.keras._functions import function_call
 from interop.readers.keras._plan import Plan
 from interop.readers.keras._writer import Writer
 
+_Key = tuple[str, int]  # A layer, and the number of one of its calls.
+
 
 class _Tensor(NamedTuple):
     """As Keras names a tensor: output `output` of call `call` of a layer."""
@@ -75,7 +77,7 @@ def _implied_input(config: Any, first: Mapping[str, Any], name: str) -> dict[str
 
 def wire(model: Plan, config: Mapping[str, Any], writer: Writer) -> Graph:
     """The graph of `model`, with the plans of its members in place of operations."""
-    calls: dict[tuple[str, int], _Call] = {}
+    calls: dict[_Key, _Call] = {}
     declared: dict[str, Input] = {}
     for entry, plan in zip(config["layers"], model.members, strict=True):
         key = entry.get("key", plan.name)
@@ -96,7 +98,7 @@ def wire(model: Plan, config: Mapping[str, Any], writer: Writer) -> Graph:
     else:
         offset_inside = offset_outputs = _counted_from_one(used + outputs, calls)
 
-    def call_of(tensor: _Tensor, offset: set[str] = offset_inside) -> tuple[str, int]:
+    def call_of(tensor: _Tensor, offset: set[str] = offset_inside) -> _Key:
         return tensor.layer, max(tensor.call - (tensor.layer in offset), 0)
 
     sources = {(tensor.layer, 0): position for position, tensor in enumerate(inputs)}
@@ -105,6 +107,10 @@ def wire(model: Plan, config: Mapping[str, Any], writer: Writer) -> Graph:
         order = [key for key in TopologicalSorter(needs).static_order() if key not in sources]
     except CycleError as error:
         raise InteropError(f"The layers of {model.name!r} form a cycle. Save it again.") from error
+    sinks = [key for key in order if calls[key].plan.class_name in ("AddLoss", "AddMetric")]
+    results = [call_of(tensor, offset_outputs) for tensor in outputs]
+    training_only = _upstream(sinks, needs) - _upstream(results, needs)
+    order = [key for key in order if key not in training_only]
     sources |= {key: len(inputs) + position for position, key in enumerate(order)}
 
     def resolve(value: Any) -> Any:
@@ -127,9 +133,17 @@ def wire(model: Plan, config: Mapping[str, Any], writer: Writer) -> Graph:
     )
 
 
-def _counted_from_one(
-    tensors: Iterable[_Tensor], calls: Mapping[tuple[str, int], _Call]
-) -> set[str]:
+def _upstream(ends: list[_Key], needs: Mapping[_Key, list[_Key]]) -> set[_Key]:
+    """These calls, and all whose results reach them."""
+    found, pending = set(), list(ends)
+    while pending:
+        if (key := pending.pop()) not in found:
+            found.add(key)
+            pending += needs.get(key, ())
+    return found
+
+
+def _counted_from_one(tensors: Iterable[_Tensor], calls: Mapping[_Key, _Call]) -> set[str]:
     """The nested models whose first call is numbered 1, since building them counts as call 0.
 
     Releases differ on which models do that, so it is read from the numbers themselves: every call

@@ -20,12 +20,14 @@ class Writer:
         in_tensorflow: tf.keras or its successors, rather than the multi-backend Keras 1 and 2.
         backend: None where the file does not record it.
         own_hard_sigmoid: What the user says that "hard_sigmoid" stands for.
+        custom_activations: Names that the user says do not stand for today's functions.
     """
 
     version: tuple[int, ...]
     in_tensorflow: bool
     backend: str | None = None
     own_hard_sigmoid: str | None = None
+    custom_activations: tuple[str, ...] = ()
 
     @classmethod
     def named(cls, version: object, backend: str | None = None) -> Writer:

@@ -45,6 +45,10 @@ class RecurrentCalls:
             )
         swap = is_time_major(self._layer)
         outputs = [self._swap_axes(value) if swap else value]
+        if self._options.get("flips_input"):
+            mask = outputs[0].mask
+            flipped = mask and Mask(lambda: self._flip(mask.tensor))
+            outputs = [Value(self._flip(outputs[0].tensor), flipped)]
         for level in levels_of(self._layer):
             outputs = self._level(level, outputs[0])
         if swap and self._flags["return_sequences"]:

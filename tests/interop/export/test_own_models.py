@@ -39,7 +39,8 @@ def classifier(model, x, lengths):
     last = y[jnp.arange(len(y)), lengths - 1]
     final = model.head(jnp.concatenate([backward.h, forward.c], -1))
     mean = y.sum(1) / lengths[:, None]
-    return model.embed.attend(model.norm(x + y)), nnx.gelu(final), jnp.hstack([mean, last])
+    ends = jnp.hstack([last[:, :2], y[:, 0, 2:]])
+    return model.embed.attend(model.norm(x + y)), nnx.gelu(final), jnp.hstack([mean, last, ends])
 
 
 def test_embed_rnn_linear_becomes_native_keras_layers(tmp_path):
@@ -138,3 +139,18 @@ def test_a_state_dict_loads_into_the_same_model_in_pytorch(tmp_path):
     twin.load_state_dict(torch.load(tmp_path / "model.pt"))
     outputs = twin.head(twin.rnn(twin.embed(torch.tensor(TOKENS)))[0])
     assert_close(outputs.detach(), model(TOKENS))
+
+
+def test_a_model_that_reads_flaxs_padded_outputs_reaches_a_saved_model(tmp_path):
+    tf = pytest.importorskip("tensorflow")
+
+    class Pooled(nnx.Module):
+        def __init__(self):
+            self.rnn = nnx.RNN(nnx.SimpleCell(3, 2, rngs=nnx.Rngs(0)))
+
+        def __call__(self, x, lengths):
+            return self.rnn(x, seq_lengths=lengths).mean(1)
+
+    model, x = Pooled(), np.random.default_rng(0).standard_normal((4, 6, 3)).astype("f4")
+    loaded = tf.saved_model.load(str(interop.export(model, tmp_path / "saved").path))
+    assert_close(loaded.serve(x, FILLED), model(x, FILLED))

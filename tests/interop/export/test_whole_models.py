@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import interop
-from tests.interop.keras import architectures
+from tests.interop.keras import architectures, helpers
 from tests.interop.keras.helpers import assert_close, keras_of, randomised, run_keras, save
 
 MODELS = Path(__file__).parents[4] / "shared" / "models"
@@ -65,3 +65,19 @@ def test_a_published_keras_1_model_opens_in_keras_3(tmp_path):
         np.load(folder / "reference.npz"),
     )
     assert_close(reference["model:output0"], run_keras(model, reference["model:input0"]))
+
+
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
+@pytest.mark.parametrize(("package", "sequences"), [("tf_keras", True), ("keras", False)])
+def test_bidirectional_around_a_backward_layer(package, sequences, tmp_path):
+    keras, inputs = keras_of(package), helpers.sequences()
+    inner = keras.layers.SimpleRNN(2, go_backwards=True, return_sequences=sequences)
+    other = None if package == "tf_keras" else keras.layers.SimpleRNN(2)
+    both = keras.layers.Bidirectional(inner, backward_layer=other)
+    source = randomised(keras.Sequential([keras.Input((6, 3)), keras.layers.Masking(), both]))
+    model, expected = interop.load(save(source, tmp_path / "a.h5")), run_keras(source, inputs)
+    assert_close(helpers.run_jitted(model, inputs), expected)
+    assert "inputs[:, ::-1]" in model.notes[0]
+    assert_close(run_keras(interop.to_keras(model), inputs), expected)
+    with pytest.raises(interop.UnsupportedError, match="go_backwards"):
+        interop.from_keras(both)

@@ -114,6 +114,36 @@ def test_multi_backend_keras_repeats_the_state_at_masked_steps(tmp_path):
     assert_close(actual, expected.reshape(*VALID.shape, 10))
 
 
+def simple_keras1(name, activation="tanh"):
+    """The config and the weights of a model with one SimpleRNN."""
+    options = {"name": name, "output_dim": 5, "activation": activation}
+    options |= {"batch_input_shape": [None, STEPS, FEATURES]}
+    rng, shapes = np.random.default_rng(len(name)), {"W": (FEATURES, 5), "U": (5, 5), "b": (5,)}
+    weights = {f"{name}_{w}": rng.normal(0, 0.5, shape).astype("f4") for w, shape in shapes.items()}
+    layers = [{"class_name": "SimpleRNN", "config": options}]
+    return {"class_name": "Sequential", "config": layers}, {name: weights}
+
+
+def test_keras1_merges_by_a_dot_product(tmp_path):
+    (left, weights), (right, others) = simple_keras1("left"), simple_keras1("right")
+    merge = {"name": "merge", "mode": "dot", "dot_axes": [1, 1], "layers": [left, right]}
+    config = {"class_name": "Sequential", "config": [{"class_name": "Merge", "config": merge}]}
+    model = interop.load(write_keras1(tmp_path / "m.h5", config, weights | others))
+    a, b = (layer(sequences())[:, -1] for layer in map(model.layers.get, ("left", "right")))
+    assert_close(model(sequences(), sequences()), (a * b).sum(-1, keepdims=True))
+
+
+@pytest.mark.parametrize("name", ["gelu", "leaky_relu"])
+def test_an_activation_that_the_writer_lacked_is_not_taken_for_todays(name, tmp_path):
+    path = write_keras1(tmp_path / "m.h5", *simple_keras1("rnn", name))
+    with pytest.raises(interop.UnrecordedError, match=f"standard_{name}"):
+        read(path)
+    with pytest.raises(interop.UnsupportedError, match="custom function"):
+        read(path, Hints(values={f"standard_{name}": False}))
+    found = read(path, Hints(values={f"standard_{name}": True}))
+    assert found.layers["rnn"].cell.activation_fn == name
+
+
 def repacked(archive, path, version, rename=lambda key: key):
     """A copy of a .keras file with another release's number and paths."""
     folder = path.with_suffix("")
@@ -156,3 +186,15 @@ def test_earlier_keras3_hands_the_mask_from_one_recurrent_layer_to_the_next(tmp_
     for layer in source.layers[1:]:
         expected = layer(expected, mask=VALID)
     assert_close(run_jitted(model, sequences()), expected)
+
+
+def test_earlier_keras3_leaves_out_the_names_of_operations_with_options(tmp_path):
+    keras = keras_of("keras")
+    x = keras.Input((STEPS, FEATURES))
+    source = keras.Model(x, keras.layers.SimpleRNN(2)(x, mask=keras.ops.any(x > 0, axis=-1)))
+    with h5py.File(save(randomised(source), tmp_path / "model.h5"), "r+") as file:
+        config = json.loads(file.attrs["model_config"])
+        (entry,) = (one for one in config["config"]["layers"] if one["class_name"] == "Any")
+        entry["config"] = {"axis": -1, "keepdims": False}
+        file.attrs["model_config"] = json.dumps(config)
+    assert_close(run_jitted(interop.load(tmp_path / "model.h5"), sequences()), source(sequences()))

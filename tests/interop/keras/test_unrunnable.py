@@ -147,6 +147,21 @@ def test_training_objects_do_not_block_a_load(package, tmp_path):
         np.testing.assert_array_equal(found.layers[rnn.name].cell.kernel, rnn.get_weights()[0])
 
 
+def test_layers_that_only_feed_a_loss_do_not_stop_the_model(tmp_path):
+    keras = keras_of("tf_keras")
+    layers, x = keras.layers, keras.Input((STEPS, FEATURES))
+    source = keras.Model(x, layers.SimpleRNN(2, name="used")(x))
+    side = layers.Dense(2, name="head")(layers.SimpleRNN(5, name="side")(x))
+    source.add_loss(keras.losses.mse(side, source.output))
+    source.add_metric(layers.Lambda(lambda y: y * 2)(side), name="twice")
+    path = save(randomised(source), tmp_path / "model.h5")
+    interop.export(interop.load(path), tmp_path / "model.safetensors")
+    model = interop.load(tmp_path / "model.safetensors")
+    assert_close(model(sequences()), source(sequences()))
+    assert set(model.layers) == {"used", "side"}
+    assert_close(model.tensors["head/kernel"], source.get_layer("head").get_weights()[0])
+
+
 def test_functional_subclass_runs_once_its_call_is_vouched_for(tmp_path):
     keras = keras_of("keras")
 

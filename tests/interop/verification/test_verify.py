@@ -190,3 +190,19 @@ def test_keras_3_runs_the_whole_model(name, tmp_path):
     y = keras.layers.Dense(2)(keras.layers.SimpleRNN(5)(x))
     report = interop.verify(helpers.save(helpers.randomised(keras.Model(x, y)), tmp_path / name))
     assert report and report.comparisons[-1].layer is None and not report.not_compared
+
+
+def test_a_model_that_gives_nan_in_keras_is_not_called_a_mismatch(tmp_path):
+    keras = helpers.keras_of("tf_keras")
+    layers = keras.layers.SimpleRNN(2), keras.layers.Dense(1)
+    source = keras.Sequential([keras.Input((4, 3)), *layers])
+    layers[1].bias.assign([np.nan])
+    report = interop.verify(helpers.save(source, tmp_path / "model.h5"))
+    assert report.ok and "no finite outputs" in report.not_compared[0]
+
+
+def test_a_saved_model_of_recurrent_layers_alone_is_compared_whole(tmp_path):
+    keras = helpers.keras_of("tf_keras")
+    source = helpers.randomised(keras.Sequential([keras.Input((4, 3)), keras.layers.SimpleRNN(2)]))
+    report = interop.verify(helpers.save(source, tmp_path / "saved", save_traces=False))
+    assert report.ok and not report.not_compared

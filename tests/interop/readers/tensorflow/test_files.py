@@ -194,4 +194,4 @@ for path in sys.argv[1:]:
 """
     paths = [root / name for name in ("checkpoint", "saved_model/model", "frozen/model")]
     printed = subprocess.check_output([sys.executable, "-c", script, *paths], text=True)
-    assert printed.split() == ["'jaxrnn[tf]'"] * 3
+    assert printed.split() == ["'.[tf]'"] * 3
