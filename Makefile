@@ -31,5 +31,5 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.test: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q --no-compile -e '.[dev,tf,onnx,examples]'
+	$(BIN)/python -m pip install -q --no-compile -e '.[test,dev,tf,onnx,examples]'
 	touch $@

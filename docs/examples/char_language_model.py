@@ -180,7 +180,7 @@ def sample(model: LanguageModel, prompt: jax.Array) -> jax.Array:
 
 def export(model: LanguageModel, example: np.ndarray, destination: Path | None) -> None:
     if importlib.util.find_spec("tensorflow") is None:
-        print('TensorFlow is not installed, so nothing was exported: pip install "jaxrnn[tf]".')
+        print("TensorFlow is not installed, so nothing was exported: pip install '.[tf]'")
         return
     print("Exporting, and running the export in TensorFlow...", flush=True)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Hides complaints about a missing GPU.

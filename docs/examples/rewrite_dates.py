@@ -1,7 +1,7 @@
 """Trains an encoder-decoder with attention to rewrite "3 March 2021" as "2021-03-03".
 
 It reports how many held-back dates beam search gets exactly right, and plots the alignments.
-The plot needs matplotlib: pip install "jaxrnn[examples]".
+The plot needs matplotlib: pip install '.[examples]'.
 """
 
 import argparse

@@ -5,14 +5,16 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from jaxrnn._context import Context
 from jaxrnn._masking import Run
 from jaxrnn._placement import colocate
-from jaxrnn._types import PyTree, shapes_of
+from jaxrnn._types import PyTree, is_static, shapes_of
 from jaxrnn.cells._base import Cell
 from jaxrnn.cells._foreign import adapt
+from jaxrnn.engines._segmented import SEGMENT_STEPS, in_segments
 
 
 class MultiRNNCell(Cell):
@@ -57,6 +59,15 @@ class MultiRNNCell(Cell):
         return _in_sequence_of(carry, carries), inputs
 
     def advance_sequence(
+        self, carry: PyTree, inputs: PyTree, context: Context, run: Run
+    ) -> tuple[PyTree, PyTree]:
+        (steps,) = jnp.shape(context.step)
+        if is_static(steps) and steps > 2 * SEGMENT_STEPS and not self.pins_devices:
+            # Otherwise the lower layers' outputs would be held for the whole sequence.
+            return in_segments(MultiRNNCell._by_layer, self, carry, inputs, context, run)
+        return self._by_layer(carry, inputs, context, run)
+
+    def _by_layer(
         self, carry: PyTree, inputs: PyTree, context: Context, run: Run
     ) -> tuple[PyTree, PyTree]:
         carries = self._per_cell(carry)

@@ -35,11 +35,18 @@ class _Segments(NamedTuple):
 
 
 def rematerialized(
-    advance: Advance, cell: Any, carry: PyTree, inputs: PyTree, context: Context, run: Run
+    advance: Advance,
+    cell: Any,
+    carry: PyTree,
+    inputs: PyTree,
+    context: Context,
+    run: Run,
+    *,
+    size: int | None = None,
 ) -> tuple[PyTree, PyTree]:
     """The results of `advance(cell, carry, inputs, context, run)`."""
     axis, (steps,) = run.batch_ndim, jnp.shape(context.step)
-    size = math.isqrt(steps - 1) + 1
+    size = size or math.isqrt(steps - 1) + 1
     snapshot, sequences = Snapshot.of(cell), (inputs, run.mask, run.restarts)
 
     def segment(state: PyTree, window: PyTree, start: Array) -> tuple[PyTree, PyTree]:

@@ -7,7 +7,15 @@ import pytest
 import jaxrnn
 from tests.sequences.test_layers import RESETS
 from tests.sequences.test_masks import HOLES, INPUTS, across_engines, poisoned
-from tests.support import HIDDEN, assert_close, compiled_gradients, make, random_carry
+from tests.support import (
+    FEATURES,
+    HIDDEN,
+    assert_close,
+    compiled_gradients,
+    make,
+    normal,
+    random_carry,
+)
 
 
 def temporary_bytes(fn, cell, steps):
@@ -31,13 +39,34 @@ def test_remat_grows_with_the_square_root_of_the_steps():
     assert long < 2.2 * temporary_bytes(train(True), cell, 2_500)
 
 
-def test_final_carry_alone_takes_memory_independent_of_the_steps():
-    cell = jaxrnn.ResidualWrapper(make("lstm", 32, 32))
+@pytest.mark.parametrize("depth", [1, 2])
+def test_final_carry_alone_takes_memory_independent_of_the_steps(depth):
+    cell = jaxrnn.MultiRNNCell([jaxrnn.ResidualWrapper(make("lstm", 32, 32))] * depth)
     short, long = (
         temporary_bytes(lambda cell, x, _: jaxrnn.dynamic_rnn(cell, x)[0], cell, steps)
-        for steps in (1_000, 10_000)
+        for steps in (2_000, 20_000)
     )
     assert long < 1.1 * short
+
+
+def test_long_stack_in_segments_changes_no_value():
+    inner = jaxrnn.DropoutWrapper(make("gru", HIDDEN), input_rate=0.2)
+    inputs, resets = normal(0, 2, 1100, FEATURES), normal(1, 2, 1100) > 2
+    steps = {
+        "seq_lengths": [1100, 600],
+        "resets": resets,
+        "reverse": True,
+        "rngs": jax.random.key(0),
+    }
+
+    def results(engine):
+        def run(cell, inputs):
+            return jaxrnn.dynamic_rnn(cell, inputs, engine=engine, **steps)
+
+        cell = jaxrnn.MultiRNNCell([make("lstm"), inner])
+        return run(cell, inputs), compiled_gradients(lambda x: run(cell, x), inputs)
+
+    assert_close(results("scan"), results("reference"))
 
 
 @across_engines

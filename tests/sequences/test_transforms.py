@@ -97,7 +97,9 @@ def test_export_with_symbolic_batch_and_time():
     def run(inputs, lengths, resets):
         return model(inputs, seq_lengths=lengths, resets=resets, rngs=jax.random.key(0))
 
-    shapes = export.symbolic_args_specs((INPUTS, LENGTHS, RESETS), ["b, t, _", "b", "b, t"])
+    shapes = export.symbolic_args_specs(
+        (INPUTS, np.int32(LENGTHS), RESETS), ["b, t, _", "b", "b, t"]
+    )
     exported = export.export(jax.jit(run), platforms=("cpu", "cuda", "tpu"))(*shapes)
     exported = export.deserialize(exported.serialize())
     assert_close(exported.call(INPUTS, LENGTHS, RESETS), run(INPUTS, LENGTHS, RESETS))
