@@ -15,7 +15,7 @@ from jaxrnn._cached_calls import call_compiled, call_retraced, only_arrays
 from jaxrnn._carry import check_carry
 from jaxrnn._context import Context, as_key
 from jaxrnn._layout import Layout
-from jaxrnn._masking import Run, place_like_batch, restarts_of, to_reverse_order
+from jaxrnn._masking import Run, one_skipped_step, place_like_batch, restarts_of, to_reverse_order
 from jaxrnn._per_row import needs_own_rows, row_by_row, spread_over_rows
 from jaxrnn._types import Array, Engine, PyTree, Randomness, is_static
 from jaxrnn.cells._base import Cell, step_through
@@ -129,9 +129,7 @@ def _run(
     inputs, resets = layout.to_batch_major(inputs), layout.as_flags(resets)
     mask, steps = layout.valid_steps(lengths, mask), layout.steps
     if empty := is_static(steps) and steps == 0:
-        # One skipped step gives the outputs their types.
-        inputs = jax.tree.map(functools.partial(_one_blank_step, time_axis), inputs)
-        mask, resets, steps = jnp.zeros((*batch_shape, 1), bool), None, 1
+        (inputs, mask), resets, steps = one_skipped_step(inputs, batch_shape), None, 1
 
     own = _own_carry(cell, inputs, context, time_axis, required=carry is None or resets is not None)
     if carry is None:
@@ -167,10 +165,6 @@ def _run(
     if empty:
         outputs = jax.tree.map(lambda y: lax.slice_in_dim(y, 0, 0, axis=time_axis), outputs)
     return carry, layout.from_batch_major(outputs)
-
-
-def _one_blank_step(time_axis: int, leaf: Array) -> Array:
-    return jnp.pad(leaf, [(0, int(axis == time_axis)) for axis in range(leaf.ndim)])
 
 
 def _own_carry(

@@ -155,6 +155,17 @@ def take_steps(leaf: Array, index: Array) -> Array:
     )
 
 
+def one_skipped_step(inputs: PyTree, batch_shape: Shape) -> tuple[PyTree, Array]:
+    """Inputs and a mask to run in place of no steps, so that the outputs get their types."""
+    time_axis = len(batch_shape)
+
+    def blank(leaf: Array) -> Array:
+        return jnp.zeros_like(leaf, shape=(*batch_shape, 1, *leaf.shape[time_axis + 1 :]))
+
+    blanks = place_like_batch(jax.tree.map(blank, inputs), inputs, batch_shape)
+    return blanks, jnp.zeros((*batch_shape, 1), bool)
+
+
 def restarts_of(resets: Array, mask: Array | None, *, reverse: bool) -> Array:
     """The valid steps whose segment differs from that of the valid step read before them.
 

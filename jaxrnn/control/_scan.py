@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxrnn._cached_calls import call_cached
 from jaxrnn._layout import Layout
-from jaxrnn._masking import Run, inert_if_unused, place_like_batch, restarts_of
+from jaxrnn._masking import Run, inert_if_unused, one_skipped_step, place_like_batch, restarts_of
 from jaxrnn._tracing import trace
 from jaxrnn._types import Array, PyTree, is_static, shapes_of
 from jaxrnn.control._examples import as_batch, returning_pair
@@ -61,11 +61,8 @@ def scan(
         init = place_like_batch(as_batch("init", init, shape[0]), xs, layout.batch_shape)
         mask, resets = layout.valid_steps(lengths, mask), layout.as_flags(resets)
         if is_static(layout.steps) and layout.steps == 0:
-            # One skipped step gives the outputs their types.
-            blank = jax.tree.map(
-                lambda x: jnp.zeros_like(x, shape=(x.shape[0], 1, *x.shape[2:])), xs
-            )
-            carry, ys = _run(batched, init, blank, Run(1, jnp.zeros((shape[0], 1), bool)))
+            blank, skipped = one_skipped_step(xs, layout.batch_shape)
+            carry, ys = _run(batched, init, blank, Run(1, skipped))
             return carry, jax.tree.map(lambda y: y[:, :0], ys)
         restarts = None if resets is None else restarts_of(resets, mask, reverse=reverse)
         return _run(batched, init, xs, Run(1, mask, restarts, init, bool(reverse)))

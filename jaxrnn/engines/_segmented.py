@@ -20,10 +20,8 @@ def in_segments(advance: Advance, cell: Any, *arguments: Any) -> tuple[PyTree, P
 
     A backward pass needs every step anyway, and should not pay for recomputing them.
     """
-    snapshot, by_segment = (
-        Snapshot.of(cell),
-        functools.partial(rematerialized, advance, size=SEGMENT_STEPS),
-    )
+    snapshot = Snapshot.of(cell)
+    by_segment = functools.partial(rematerialized, advance, size=SEGMENT_STEPS)
     (whole, for_whole), (parts, for_parts) = (
         trace(lambda fn=fn: snapshot.call(lambda own: fn(own, *arguments)))
         for fn in (advance, by_segment)
