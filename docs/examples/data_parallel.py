@@ -5,7 +5,7 @@
     python data_parallel.py --coordinator HOST:PORT --processes N --index I      joins any other
 
 The model learns to repeat its input two steps late, on ragged batches and with dropout. The
-losses do not depend on the number of processes.
+losses and the trained weights do not depend on the number of processes.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -25,6 +26,7 @@ import jaxrnn
 BATCH, STEPS, FEATURES, HIDDEN = 32, 12, 4, 32
 
 
+@jaxrnn.register
 class Model(nnx.Module):
     def __init__(self, rngs: nnx.Rngs) -> None:
         cell = jaxrnn.GRUCell(FEATURES, HIDDEN, rngs=rngs)
@@ -58,7 +60,7 @@ def own_rows(step: int) -> list[np.ndarray]:
     return [np.split(array, jax.process_count())[jax.process_index()] for array in batch]
 
 
-def train(steps: int) -> None:
+def train(steps: int) -> Model:
     mesh = jax.make_mesh((jax.device_count(),), ("data",))
     by_row = jax.NamedSharding(mesh, P("data"))
     with jax.set_mesh(mesh):
@@ -69,13 +71,14 @@ def train(steps: int) -> None:
             loss = float(train_step(model, optimizer, step, *batch))
             if jax.process_index() == 0 and step % 10 == 0:
                 print(f"step {step}: loss {loss:.7f}", flush=True)
+    return model
 
 
-def launch(count: int, steps: int) -> int:
+def launch(count: int, arguments: list[str]) -> int:
     """Runs `count` copies of this program over loopback, and stops all if one fails."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [sys.executable, __file__, f"--steps={steps}", f"--coordinator={address}"]
+    command = [sys.executable, __file__, *arguments, f"--coordinator={address}"]
     workers = [
         subprocess.Popen([*command, f"--processes={count}", f"--index={i}"]) for i in range(count)
     ]
@@ -97,9 +100,11 @@ def main() -> None:
     parser.add_argument("--processes", type=int, help="how many processes take part")
     parser.add_argument("--index", type=int, help="which of them this one is")
     parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--save", type=Path, metavar="PATH", help="a file for the trained model")
     options = parser.parse_args()
     if options.local:
-        sys.exit(launch(options.local, options.steps))
+        saving = [f"--save={options.save}"] if options.save else []
+        sys.exit(launch(options.local, [f"--steps={options.steps}", *saving]))
     jax.distributed.initialize(
         options.coordinator,
         options.processes,
@@ -108,7 +113,9 @@ def main() -> None:
         # Detection asks cloud metadata servers, which given settings make needless.
         cluster_detection_method="deactivate" if options.coordinator else None,
     )
-    train(options.steps)
+    model = train(options.steps)
+    if options.save and jax.process_index() == 0:  # Every process holds all the weights.
+        jaxrnn.save(model, options.save)
 
 
 if __name__ == "__main__":
