@@ -17,6 +17,9 @@ class Candidate:
     temporary_bytes: int | None = None
 
 
+Candidates = dict[str, Candidate]
+
+
 @dataclass(frozen=True)
 class Case:
     """Work that several candidates do.
@@ -30,7 +33,7 @@ class Case:
     """
 
     name: str
-    build: Callable[[], dict[str, Candidate]]
+    build: Callable[[], Candidates]
     compared: Callable[[Any], Any] | None = lambda result: result
     group: str | None = None
 

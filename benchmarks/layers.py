@@ -50,8 +50,7 @@ class Work(NamedTuple):
         """Peers leave arbitrary outputs after a row's end."""
         (outputs, gradient), _ = result
         if self.lengths is not None:
-            valid = np.arange(self.inputs.shape[1]) < np.asarray(self.lengths)[:, None]
-            outputs = [row[: mask.sum()] for row, mask in zip(outputs, valid, strict=True)]
+            outputs = [row[:n] for row, n in zip(outputs, self.lengths.tolist(), strict=True)]
         return outputs, gradient
 
     def of_function(self, apply: Callable[..., jax.Array], parameters: Any) -> Candidate:
@@ -129,8 +128,7 @@ class Work(NamedTuple):
         return Candidate(run)
 
 
-def flax_layer(kind: type[nnx.Module], inputs: int, hidden: int, seed: int = 0) -> nnx.RNN:
+def flax_layer(shape: Shape, kind: type = nnx.OptimizedLSTMCell, seed: int = 0) -> nnx.RNN:
     """With random biases, so that the check of agreement covers them."""
-    return nnx.RNN(
-        kind(inputs, hidden, bias_init=nnx.initializers.normal(0.1), rngs=nnx.Rngs(seed))
-    )
+    biases = nnx.initializers.normal(0.1)
+    return nnx.RNN(kind(shape.inputs, shape.hidden, bias_init=biases, rngs=nnx.Rngs(seed)))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from benchmarks.case import Candidate, Case
+from benchmarks.case import Candidate, Candidates, Case
 
 _FEWEST_ROUNDS = 5
 _TURN_SECONDS = 0.02
@@ -47,7 +47,7 @@ def _one_turn(candidate: Candidate) -> float:
     return statistics.median(times)
 
 
-def _check_agreement(case: Case, candidates: dict[str, Candidate]) -> None:
+def _check_agreement(case: Case, candidates: Candidates) -> None:
     results = {name: jax.block_until_ready(c.run()) for name, c in candidates.items()}
     if case.compared is None:
         return

@@ -9,7 +9,7 @@ import jax
 from flax import nnx
 
 import interop
-from benchmarks.case import Candidate, Case, compiled
+from benchmarks.case import Candidate, Candidates, Case, compiled
 from benchmarks.layers import Shape, Work, flax_layer
 
 SHAPES = [Shape(1, 30, 24, 24), Shape(48, 120, 192, 192)]
@@ -49,7 +49,7 @@ def cases() -> Iterator[Case]:
         yield Case(f"LSTM {name} {shape}", functools.partial(_candidates, CALLS[name], shape))
 
 
-def _candidates(call: Callable[[Any, jax.Array], Candidate], shape: Shape) -> dict[str, Candidate]:
-    theirs = flax_layer(nnx.OptimizedLSTMCell, shape.inputs, shape.hidden)
+def _candidates(call: Callable[[Any, jax.Array], Candidate], shape: Shape) -> Candidates:
+    theirs = flax_layer(shape)
     inputs = Work.draw(shape, training=False).inputs
     return {"jaxrnn": call(interop.from_flax(theirs), inputs), "Flax": call(theirs, inputs)}

@@ -12,11 +12,9 @@ from jax import lax
 
 import interop
 import jaxrnn
-from benchmarks.case import Candidate, Case, compiled
+from benchmarks.case import Candidate, Candidates, Case, compiled
 
 WIDTH, STEPS, VOCABULARY, END = 128, 50, 100, 0
-
-Candidates = dict[str, Candidate]
 
 
 def cases() -> Iterator[Case]:

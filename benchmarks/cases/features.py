@@ -15,11 +15,10 @@ from flax import nnx
 
 import interop
 import jaxrnn
-from benchmarks.case import Candidate, Case
+from benchmarks.case import Candidates, Case
 from benchmarks.layers import Shape, Work, flax_layer
 
 SHAPES = [Shape(4, 30, 24, 24), Shape(48, 120, 192, 192)]
-Candidates = dict[str, Candidate]
 
 
 def _same_cell(make: Callable[..., Any], shape: Shape, work: Work) -> Candidates:
@@ -53,24 +52,22 @@ def _converted(theirs: nnx.Module, work: Work, **options: Any) -> Candidates:
     return {"jaxrnn": work.of_module(ours, **options), "Flax": work.of_module(theirs, **options)}
 
 
-def _lstm(shape: Shape, seed: int = 0) -> nnx.RNN:
-    return flax_layer(nnx.OptimizedLSTMCell, shape.inputs, shape.hidden, seed)
-
-
 def _simple(shape: Shape, work: Work) -> Candidates:
-    return _converted(flax_layer(nnx.SimpleCell, shape.inputs, shape.hidden), work)
+    return _converted(flax_layer(shape, nnx.SimpleCell), work)
 
 
 def _reversed(shape: Shape, work: Work) -> Candidates:
-    return _converted(_lstm(shape), work, reverse=True)
+    return _converted(flax_layer(shape), work, reverse=True)
 
 
 def _bidirectional(shape: Shape, work: Work) -> Candidates:
-    return _converted(nnx.Bidirectional(_lstm(shape), _lstm(shape, 1)), work)
+    return _converted(nnx.Bidirectional(flax_layer(shape), flax_layer(shape, seed=1)), work)
 
 
 def _time_major(shape: Shape, work: Work) -> Candidates:
-    return _converted(_lstm(shape), jax.tree.map(lambda a: a.swapaxes(0, 1), work), time_major=True)
+    return _converted(
+        flax_layer(shape), jax.tree.map(lambda a: a.swapaxes(0, 1), work), time_major=True
+    )
 
 
 def _bfloat16(shape: Shape, work: Work) -> Candidates:
@@ -101,7 +98,7 @@ class _Flagged(nnx.RNNCellBase):
 
 def _with_flags(name: str, share: float, shape: Shape, work: Work) -> Candidates:
     flags = jnp.asarray(np.random.default_rng(1).random(shape[:2]) < share)
-    theirs = _lstm(shape)
+    theirs = flax_layer(shape)
     flagged = nnx.RNN(_Flagged(theirs.cell, resets=name == "resets"))
     peer = nnx.Sequential(lambda x, **_: jnp.concatenate([x, flags[..., None]], -1), flagged)
     ours = work.of_module(interop.from_flax(theirs), **{name: flags})

@@ -1,7 +1,4 @@
-"""Loading, saving, exporting and the command line, beside Keras's own handling of the same model.
-
-`python -m benchmarks.cases.files` prints the peak memory of `jaxrnn convert` on Linux instead.
-"""
+"""Loading, saving, exporting and the command line, beside Keras's handling of the same model."""
 
 import atexit
 import functools
@@ -17,22 +14,10 @@ from typing import Any
 import h5py
 import numpy as np
 
-from benchmarks.case import Candidate, Case
+from benchmarks.case import Candidate, Candidates, Case
 
 # The vocabulary, the width and the number of LSTM layers.
 SIZES = {"1 MB": (1_000, 128, 1), "100 MB": (32_000, 512, 4)}
-HUGE = {"500 MB embedding": (240_000, 512, 1), "500 MB of LSTMs": (1_000, 1_984, 4)}
-_PEAK = r"""
-import re, sys, jax, flax.nnx, h5py, keras, tensorflow, tf_keras
-from interop.cli import main
-# getrusage would count the peak of the parent process too.
-peak = lambda: 1024 * int(re.search(r"VmHWM:\s*(\d+)", open("/proc/self/status").read())[1])
-before = peak()
-try:
-    main(sys.argv[1:])
-finally:
-    print(peak() - before)
-"""
 
 Size = tuple[int, int, int]
 
@@ -47,7 +32,7 @@ def cases() -> Iterator[Case]:
 
 
 @functools.cache
-def _file(size: Size) -> Path:
+def keras_file(size: Size) -> Path:
     """Embedding, LSTMs and a small head, as Keras 2 saves them."""
     vocabulary, width, depth = size
     lstm = {"units": width, "activation": "tanh", "recurrent_activation": "sigmoid"}
@@ -84,35 +69,37 @@ def _loaders(size: Size) -> dict[str, Callable[[], Any]]:
 
     import interop
 
-    path = _file(size)
+    path = keras_file(size)
     return {
         "jaxrnn": lambda: interop.load(path),
         "Keras 3": lambda: keras.models.load_model(path, compile=False),
     }
 
 
-def _load(size: Size) -> dict[str, Candidate]:
+def _load(size: Size) -> Candidates:
     return {name: Candidate(load) for name, load in _loaders(size).items()}
 
 
-def _save(size: Size) -> dict[str, Candidate]:
+def _save(size: Size) -> Candidates:
     import jaxrnn
 
     ours, theirs = (load() for load in _loaders(size).values())
     return {
-        "jaxrnn": Candidate(lambda: jaxrnn.save(ours, _file(size).with_suffix(".safetensors"))),
-        "Keras 3": Candidate(lambda: theirs.save(_file(size).with_suffix(".keras"))),
+        "jaxrnn": Candidate(
+            lambda: jaxrnn.save(ours, keras_file(size).with_suffix(".safetensors"))
+        ),
+        "Keras 3": Candidate(lambda: theirs.save(keras_file(size).with_suffix(".keras"))),
     }
 
 
-def _export(size: Size) -> dict[str, Candidate]:
+def _export(size: Size) -> Candidates:
     """An export builds the Keras model, saves it, opens it again and runs both sides."""
     import keras
 
     import interop
 
     ours, theirs = (load() for load in _loaders(size).values())
-    path = _file(size).with_suffix(".keras")
+    path = keras_file(size).with_suffix(".keras")
 
     def save_open_and_run() -> Any:
         theirs.save(path)
@@ -124,43 +111,36 @@ def _export(size: Size) -> dict[str, Candidate]:
     }
 
 
-def _python(*arguments: Any) -> Candidate:
+def python(*arguments: Any) -> Candidate:
     command = [sys.executable, *map(str, arguments)]
     return Candidate(lambda: subprocess.run(command, check=True, capture_output=True).stdout)
 
 
-def _help() -> dict[str, Candidate]:
-    return {"jaxrnn": _python("-m", "interop.cli", "--help"), "bare Python": _python("-c", "")}
+def _help() -> Candidates:
+    return {"jaxrnn": python("-m", "interop.cli", "--help"), "bare Python": python("-c", "")}
 
 
 def _in_keras(size: Size, then: str) -> Candidate:
-    return _python(
-        "-c", f"import keras, sys; keras.models.load_model(sys.argv[1]).{then}", _file(size)
+    return python(
+        "-c", f"import keras, sys; keras.models.load_model(sys.argv[1]).{then}", keras_file(size)
     )
 
 
-def _inspect(size: Size) -> dict[str, Candidate]:
-    ours = _python("-m", "interop.cli", "inspect", _file(size))
+def _inspect(size: Size) -> Candidates:
+    ours = python("-m", "interop.cli", "inspect", keras_file(size))
     return {"jaxrnn": ours, "Keras 3 summary": _in_keras(size, "summary()")}
 
 
-def _convert(size: Size) -> dict[str, Candidate]:
-    command = "-m", "interop.cli", "convert", _file(size), _file(size).with_suffix(".safetensors")
+def _convert(size: Size) -> Candidates:
+    command = (
+        "-m",
+        "interop.cli",
+        "convert",
+        keras_file(size),
+        keras_file(size).with_suffix(".safetensors"),
+    )
     return {
-        "jaxrnn": _python(*command, "--force"),
-        "--no-verify": _python(*command, "--force", "--no-verify"),
+        "jaxrnn": python(*command, "--force"),
+        "--no-verify": python(*command, "--force", "--no-verify"),
         "Keras 3 load, save": _in_keras(size, "save(sys.argv[1] + '.keras')"),
     }
-
-
-def _print_peak_memory(suffixes: list[str]) -> None:
-    print("| Model | Destination | Peak above the imports, in file sizes |\n|---|---|--:|")
-    for name, size in HUGE.items():
-        path = _file(size)
-        for suffix in suffixes:
-            printed = _python("-c", _PEAK, "convert", path, path.with_name(f"new{suffix}")).run()
-            print(f"| {name} | {suffix} | {int(printed.split()[-1]) / path.stat().st_size:.2f} |")
-
-
-if __name__ == "__main__":
-    _print_peak_memory(sys.argv[1:] or [".safetensors", ".keras"])

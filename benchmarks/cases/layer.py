@@ -8,7 +8,7 @@ import jax
 from flax import nnx
 
 import interop
-from benchmarks.case import Candidate, Case
+from benchmarks.case import Candidates, Case
 from benchmarks.layers import Shape, Work, flax_layer
 
 CPU_SHAPES = [(1, 200, 64, 128), (32, 100, 128, 128), (64, 100, 256, 256), (32, 50, 512, 512)]
@@ -38,8 +38,8 @@ def cases() -> Iterator[Case]:
         yield Case(f"{kind} {mode} {shape}", build, work.compared, group=f"{kind} {mode}")
 
 
-def _candidates(kind: type[nnx.Module], shape: Shape, work: Work) -> dict[str, Candidate]:
-    theirs = flax_layer(kind, shape.inputs, shape.hidden)
+def _candidates(kind: type[nnx.Module], shape: Shape, work: Work) -> Candidates:
+    theirs = flax_layer(shape, kind)
     ours = interop.from_flax(theirs)
     return {
         "jaxrnn": work.of_module(ours),

@@ -3,10 +3,8 @@
 import functools
 from collections.abc import Iterator
 
-from flax import nnx
-
 import interop
-from benchmarks.case import Candidate, Case
+from benchmarks.case import Candidates, Case
 from benchmarks.layers import Shape, Work, flax_layer
 
 
@@ -19,8 +17,8 @@ def cases() -> Iterator[Case]:
         )
 
 
-def _candidates(shape: Shape, work: Work) -> dict[str, Candidate]:
-    theirs = flax_layer(nnx.OptimizedLSTMCell, shape.inputs, shape.hidden)
+def _candidates(shape: Shape, work: Work) -> Candidates:
+    theirs = flax_layer(shape)
     ours = interop.from_flax(theirs)
     return {
         "jaxrnn": work.of_module(ours, remat=True),

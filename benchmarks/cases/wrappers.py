@@ -13,7 +13,7 @@ from flax import nnx
 
 import interop
 import jaxrnn
-from benchmarks.case import Candidate, Case
+from benchmarks.case import Candidates, Case
 from benchmarks.cases import features, layer
 from benchmarks.layers import Shape, Work, flax_layer
 
@@ -34,9 +34,7 @@ class _FlaxStack(nnx.Module):
     """Three residual layers with dropout on inputs and outputs, as written in Flax."""
 
     def __init__(self, shape: Shape) -> None:
-        self.layers = nnx.List(
-            flax_layer(nnx.OptimizedLSTMCell, shape.inputs, shape.hidden, seed) for seed in range(3)
-        )
+        self.layers = nnx.List(flax_layer(shape, seed=seed) for seed in range(3))
         self.dropout = nnx.Dropout(RATE)
 
     def __call__(self, inputs: jax.Array, seq_lengths: Any, rngs: jax.Array) -> jax.Array:
@@ -46,7 +44,7 @@ class _FlaxStack(nnx.Module):
         return inputs
 
 
-def _candidates(state_rate: float, shape: Shape, work: Work) -> dict[str, Candidate]:
+def _candidates(state_rate: float, shape: Shape, work: Work) -> Candidates:
     theirs, key = _FlaxStack(shape), jax.random.key(0)
     cells = [interop.from_flax(layer).cell for layer in theirs.layers]
     rates = {"input_rate": RATE, "output_rate": RATE, "state_rate": state_rate}
