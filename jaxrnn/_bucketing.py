@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxrnn._checks import checked_size
 from jaxrnn._types import PyTree
-from jaxrnn.cells._builtin import checked_size
 
 
 class Batch(NamedTuple):

@@ -13,14 +13,9 @@ import numpy as np
 from flax import nnx
 
 from jaxrnn._noise import Path, keep_scale, salt
-from jaxrnn._types import Array, PyTree, Randomness, is_inexact
+from jaxrnn._types import Array, PyTree, Randomness, is_inexact, static
 
 _FIRST_STEP = np.int32(0)
-
-
-def static(default: Any = dataclasses.MISSING) -> Any:
-    """A dataclass field that is part of the pytree's structure rather than a leaf."""
-    return dataclasses.field(default=default, metadata={"static": True})
 
 
 def as_key(rngs: Randomness | None) -> Array | None:
@@ -36,6 +31,10 @@ def as_key(rngs: Randomness | None) -> Array | None:
         f"rngs must be one key, an nnx.Rngs or an nnx.RngStream, not {rngs!r}. "
         "Pass jax.random.key(seed)."
     )
+
+
+def folded(key: Array | None, number: Any) -> Array | None:
+    return None if key is None else jax.random.fold_in(key, number)
 
 
 @jax.tree_util.register_dataclass
@@ -75,7 +74,7 @@ class Context:
 
     def own_key(self) -> Array | None:
         """A key for this place in the model, the same at every step."""
-        return None if self.key is None else jax.random.fold_in(self.key, salt(self.path))
+        return folded(self.key, salt(self.path))
 
     def scale(self, dropout: Dropout, like: Array) -> Array:
         """A dropout mask for steps like `like`; a variational one has a time axis of size 1."""

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrnn._cached_calls import call_compiled, call_retraced, only_arrays
-from jaxrnn._carry import check_carry
+from jaxrnn._carry import starting_carries
 from jaxrnn._context import Context, as_key
 from jaxrnn._layout import Layout
 from jaxrnn._masking import Run, one_skipped_step, place_like_batch, restarts_of, to_reverse_order
@@ -131,12 +131,12 @@ def _run(
     if empty := is_static(steps) and steps == 0:
         (inputs, mask), resets, steps = one_skipped_step(inputs, batch_shape), None, 1
 
-    own = _own_carry(cell, inputs, context, time_axis, required=carry is None or resets is not None)
-    if carry is None:
-        carry = own
-    elif own is None:
-        own = carry
-    check_carry(carry, own, batch_shape)
+    one_step = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape[:time_axis] + a.shape[time_axis + 1 :], a.dtype),
+        inputs,
+    )
+    start = functools.partial(cell.start, one_step, context)
+    carry, own = starting_carries(start, carry, batch_shape, needs_own=resets is not None)
     carry, own = place_like_batch((carry, own), inputs, batch_shape)
 
     restarts = None if resets is None else restarts_of(resets, mask, reverse=reverse)
@@ -165,19 +165,3 @@ def _run(
     if empty:
         outputs = jax.tree.map(lambda y: lax.slice_in_dim(y, 0, 0, axis=time_axis), outputs)
     return carry, layout.from_batch_major(outputs)
-
-
-def _own_carry(
-    cell: Cell, inputs: PyTree, context: Context, time_axis: int, *, required: bool
-) -> PyTree:
-    """The cell's initial carry; None for a cell that makes none, if the user brought one."""
-    one_step = jax.tree.map(
-        lambda a: jax.ShapeDtypeStruct(a.shape[:time_axis] + a.shape[time_axis + 1 :], a.dtype),
-        inputs,
-    )
-    try:
-        return cell.start(one_step, context)
-    except NotImplementedError:
-        if required:
-            raise
-        return None

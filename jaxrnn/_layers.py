@@ -10,13 +10,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxrnn._context import as_key
+from jaxrnn._carry import carries_in
+from jaxrnn._context import as_key, folded
 from jaxrnn._dynamic_rnn import check_options, dynamic_rnn
 from jaxrnn._layout import Layout
 from jaxrnn._masking import fill_skipped, restarts_of, to_reverse_order, zero_skipped
 from jaxrnn._module import Module
 from jaxrnn._placement import colocate
-from jaxrnn._types import Array, Engine, PyTree, Randomness, shapes_of
+from jaxrnn._types import Array, Engine, PyTree, Randomness
 from jaxrnn.cells._foreign import adapt
 
 Merge = Literal["concat", "sum", "mul", "average", "pair"] | Callable[[Array, Array], Array]
@@ -204,7 +205,7 @@ class Bidirectional(Layer):
             zip((self.forward_rnn, self.backward_rnn), _per_layer(carry, 2), strict=True)
         ):
             direction = options | {"reverse": index == 1, "keep_order": True}
-            end, output = layer._run(inputs, start, _fold(key, index), direction)
+            end, output = layer._run(inputs, start, folded(key, index), direction)
             carries.append(end)
             outputs.append(output)
         return tuple(carries), self._merge(inputs, colocate(outputs, outputs[0]), options)
@@ -261,7 +262,7 @@ class StackedRNN(Layer):
     ) -> tuple[PyTree, PyTree]:
         carries, layout = _per_layer(carry, len(self.layers)), self._layout(inputs, options)
         for index, layer in enumerate(self.layers):
-            carries[index], inputs = layer._run(inputs, carries[index], _fold(key, index), options)
+            carries[index], inputs = layer._run(inputs, carries[index], folded(key, index), options)
             options = layer._for_outputs(layout, options)
         return tuple(carries), inputs
 
@@ -293,15 +294,4 @@ def _valid_steps(layout: Layout, options: Options) -> Array | None:
 
 
 def _per_layer(carry: PyTree, count: int) -> list[PyTree]:
-    if carry is None:
-        return [None] * count
-    if not isinstance(carry, tuple | list) or len(carry) != count:
-        raise ValueError(
-            f"initial_carry must be a tuple of {count} carries, one for each layer or direction, "
-            f"but has shape {shapes_of(carry)}. Pass the carry that this layer returned."
-        )
-    return list(carry)
-
-
-def _fold(key: Array | None, index: int) -> Array | None:
-    return None if key is None else jax.random.fold_in(key, index)
+    return [None] * count if carry is None else carries_in(carry, count)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from jaxrnn._checks import as_array, known_parts
 from jaxrnn._types import Array, PyTree, Shape, is_static, shapes_of
 
 
@@ -55,24 +55,24 @@ class Layout(NamedTuple):
             return tree
         return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, source, destination), tree)
 
-    def checked_lengths(self, seq_lengths: Any) -> Array | None:
+    def checked_lengths(self, seq_lengths: Any, name: str = "seq_lengths") -> Array | None:
         """Concrete lengths must lie in range; traced ones are clamped by `valid_steps`."""
         if seq_lengths is None:
             return None
-        lengths = _as_array(seq_lengths)
+        lengths = as_array(seq_lengths)
         if lengths.shape != self.batch_shape:
             raise ValueError(
-                f"seq_lengths has shape {lengths.shape}, but inputs with {self.steps} steps need "
+                f"{name} has shape {lengths.shape}, but inputs with {self.steps} steps need "
                 f"one length per row, shape {self.batch_shape}. Use mask= to mark single steps."
             )
         if lengths.size and not jnp.issubdtype(lengths.dtype, jnp.integer):
-            raise ValueError(f"seq_lengths must be integers, not {lengths.dtype}. Convert them.")
-        for values in _known_parts(lengths):
+            raise ValueError(f"{name} must be integers, not {lengths.dtype}. Convert them.")
+        for values in known_parts(lengths):
             too_long = values > self.steps if is_static(self.steps) else False
             if (wrong := values[(values < 0) | too_long]).size:
                 raise ValueError(
-                    f"seq_lengths holds {wrong[0]}, but lengths must lie between 0 and the "
-                    f"{self.steps} steps of the inputs. Check time_major, or clip the lengths."
+                    f"{name} holds {wrong[0]}, but lengths must lie between 0 and the "
+                    f"{self.steps} steps of the inputs. Check which axis is time, or clip them."
                 )
         return lengths
 
@@ -80,7 +80,7 @@ class Layout(NamedTuple):
         """A mask or resets, which have the inputs' leading axes."""
         if flags is None:
             return None
-        flags = _as_array(flags)
+        flags = as_array(flags)
         needed = (
             (self.steps, *self.batch_shape) if self.time_major else (*self.batch_shape, self.steps)
         )
@@ -106,19 +106,3 @@ class Layout(NamedTuple):
 
     def as_flags(self, flags: Array | None) -> Array | None:
         return None if flags is None else self.to_batch_major(jnp.asarray(flags).astype(bool))
-
-
-def _as_array(values: Any) -> Any:
-    if isinstance(values, jax.Array):
-        return values
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
-    return jnp.asarray(values) if traced else np.asarray(values)
-
-
-def _known_parts(array: Any) -> list[np.ndarray]:
-    """The values that this process can see."""
-    if isinstance(array, jax.core.Tracer):
-        return []
-    if isinstance(array, jax.Array) and not array.is_fully_addressable:
-        return [np.asarray(shard.data) for shard in array.addressable_shards]
-    return [np.asarray(array)]

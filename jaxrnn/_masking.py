@@ -14,8 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrnn._context import static
-from jaxrnn._types import Array, PyTree, Shape, is_inexact
+from jaxrnn._types import Array, PyTree, Shape, is_inexact, static
 
 
 @jax.tree_util.register_dataclass

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrnn._types import Array, Shape, promote
+from jaxrnn._types import Array, Shape, promote, varying_axes
 
 Path = tuple[int | str, ...]
 
@@ -65,8 +65,7 @@ def _element_index(like: Array) -> Array:
     """Numbers the elements; under `shard_map`, as in the array that the shards make up."""
     size = math.prod(like.shape)
     index = lax.iota(jnp.uint32, size).reshape(like.shape)
-    kind = jax.typeof(like)
-    axes = tuple(a for a in kind.sharding.mesh.axis_names if a in kind.manual_axis_type.varying)
+    axes = varying_axes(like)
     return index + lax.axis_index(axes).astype(jnp.uint32) * np.uint32(size) if axes else index
 
 

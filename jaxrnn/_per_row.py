@@ -12,11 +12,11 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxrnn._context import Context
+from jaxrnn._context import Context, folded
 from jaxrnn._masking import Run, has_batch_axes
 from jaxrnn._types import Array, PyTree, Shape
 
-Advance = Callable[[PyTree, PyTree, Context, Run], tuple[PyTree, PyTree]]
+BoundAdvance = Callable[[PyTree, PyTree, Context, Run], tuple[PyTree, PyTree]]
 
 
 def needs_own_rows(carry: PyTree, own: PyTree, run: Run, batch_shape: Shape) -> bool:
@@ -39,7 +39,7 @@ def spread_over_rows(carry: PyTree, own: PyTree, batch_shape: Shape) -> PyTree:
     return structure.unflatten(map(spread, leaves, jax.tree.leaves(own)))
 
 
-def row_by_row(advance: Advance, own: PyTree, batch_shape: Shape) -> Advance:
+def row_by_row(advance: BoundAdvance, own: PyTree, batch_shape: Shape) -> BoundAdvance:
     """`advance` on batches of one row. It takes and returns a carry spread over the rows."""
     rows, ones = math.prod(batch_shape), (1,) * len(batch_shape)
     batched = [has_batch_axes(model, batch_shape) for model in jax.tree.leaves(own)]
@@ -61,7 +61,7 @@ def row_by_row(advance: Advance, own: PyTree, batch_shape: Shape) -> Advance:
         def run_row(
             row: Array, leaves: PyTree, inputs: PyTree, constants: PyTree, run: Run
         ) -> PyTree:
-            key = None if context.key is None else jax.random.fold_in(context.key, row)
+            key = folded(context.key, row)
             own_context = dataclasses.replace(context, constants=constants, key=key)
             carry, outputs = advance(structure.unflatten(leaves), inputs, own_context, run)
             return jax.tree.leaves(carry), outputs

@@ -1,10 +1,39 @@
-"""Moves arrays between devices outside of `jax.jit`, so that gradients find their way back."""
+"""Where arrays lie, and how they move outside of `jax.jit` so that gradients come back."""
+
+import re
+from typing import Any
 
 import jax
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from jaxrnn._types import Array, PyTree
+
+_DEVICE_NAME = re.compile(
+    r"(?:/job:localhost/replica:0/task:0)?/?(?:device:)?(cpu|gpu|cuda|tpu)(?::(\d+))?", re.I
+)
+
+
+def as_sharding(placement: Any) -> Sharding:
+    if isinstance(placement, NamedSharding) or getattr(placement, "num_devices", None) == 1:
+        return placement
+    if isinstance(placement, jax.Device):
+        return make_single_device_sharding(placement)
+    if not isinstance(placement, str):
+        raise TypeError(
+            f"placement must be a jax.Device, a name such as 'gpu:1' or a NamedSharding, not "
+            f"{placement!r}."
+        )
+    present = {
+        f"{device.platform}:{index}": device
+        for backend in (None, "cpu")
+        for index, device in enumerate(jax.local_devices(backend=backend))
+    }
+    match = _DEVICE_NAME.fullmatch(placement.strip())
+    name = match and f"{match[1].lower().replace('cuda', 'gpu')}:{int(match[2] or 0)}"
+    if name not in present:
+        raise ValueError(f"There is no device {placement!r}. Choose from {', '.join(present)}.")
+    return make_single_device_sharding(present[name])
 
 
 def is_staging() -> bool:
@@ -35,7 +64,8 @@ def colocate(tree: PyTree, like: PyTree) -> PyTree:
 
     def bring(leaf: Array) -> Array:
         here = current_sharding(leaf)
-        apart = there is not None and here is not None and here.device_set != there.device_set
-        return move(leaf, replicated(there)) if apart and there else leaf
+        if here is None or there is None or here.device_set == there.device_set:
+            return leaf
+        return move(leaf, replicated(there))
 
     return jax.tree.map(bring, tree)

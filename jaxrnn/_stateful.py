@@ -9,8 +9,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxrnn._context import static
-from jaxrnn._types import Array, PyTree
+from jaxrnn._types import Array, PyTree, static
 
 Changes = dict[int, Array]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -46,3 +46,15 @@ def trace(fn: Callable[..., PyTree], *arguments: PyTree) -> tuple[Traced, list[A
     # JAX remembers the trace of a function, although what it closes over may have changed.
     closed, results = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*arguments)
     return Traced(closed.jaxpr, jax.tree.structure(results)), list(closed.consts)
+
+
+def restricted(
+    fn: Callable[..., Any], arguments: Sequence[Array], moving: Sequence[int]
+) -> Callable[..., Any]:
+    """`fn` as a function of the `moving` arguments, with the others held."""
+
+    def partial(*values: Array) -> Any:
+        replaced = dict(zip(moving, values, strict=True))
+        return fn(*(replaced.get(i, argument) for i, argument in enumerate(arguments)))
+
+    return partial

@@ -1,5 +1,6 @@
-"""Type aliases and dtype rules shared by the whole package."""
+"""Type aliases, and rules about the types of arrays, shared by the whole package."""
 
+import dataclasses
 import functools
 from typing import Any, Literal
 
@@ -13,6 +14,11 @@ PyTree = Any
 Shape = tuple[int, ...]
 Randomness = jax.Array | nnx.Rngs | nnx.RngStream
 Engine = Literal["auto", "reference", "scan", "fused"]
+
+
+def static(default: Any = dataclasses.MISSING) -> Any:
+    """A dataclass field that is part of the pytree's structure rather than a leaf."""
+    return dataclasses.field(default=default, metadata={"static": True})
 
 
 def promote(*dtypes: Any) -> np.dtype:
@@ -33,8 +39,20 @@ def cast(value: Any, dtype: np.dtype) -> Array:
     return jnp.asarray(value).astype(dtype)
 
 
+def in_common_dtype(*arrays: Array) -> list[Array]:
+    dtype = promote(*(array.dtype for array in arrays))
+    return [array.astype(dtype) for array in arrays]
+
+
 def is_inexact(leaf: Any) -> bool:
-    return jnp.issubdtype(jax.typeof(leaf).dtype, jnp.inexact)
+    """Takes an array, a Python number or the type of either."""
+    return jnp.issubdtype((leaf if hasattr(leaf, "dtype") else jax.typeof(leaf)).dtype, jnp.inexact)
+
+
+def varying_axes(leaf: Array) -> tuple[str, ...]:
+    """Under `shard_map`, the mesh axes along which the shards of `leaf` differ."""
+    kind = jax.typeof(leaf)
+    return tuple(a for a in kind.sharding.mesh.axis_names if a in kind.manual_axis_type.varying)
 
 
 def is_static(*sizes: Any) -> bool:

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from tests.support import assert_close, random_like
+from tests.support import assert_close, loss_weights
 
 FUNCTIONS = {
     "tanh": np.tanh,
@@ -66,7 +66,7 @@ def run(cell, inputs, carry, mask=None, resets=None, reverse=False):
 def assert_matches(fn, arguments, results, gradients):
     """Holds the output of `results_and_gradients` to `fn`, by a difference along each leaf."""
     assert_close(results, fn(*arguments))
-    weights = [np.asarray(w) for w in jax.tree.leaves(random_like(results, seed=9, scale=1))]
+    weights = [np.asarray(w) for w in jax.tree.leaves(loss_weights(results))]
     leaves, structure = jax.tree.flatten(arguments)
     rng, epsilon = np.random.default_rng(0), 1e-6
 

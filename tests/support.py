@@ -1,16 +1,18 @@
-"""Cells with random weights, and comparisons of pytrees."""
+"""What the tests share: cells with random weights, gradients, and comparisons of pytrees."""
 
+import contextlib
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from flax import nnx
 
 import jaxrnn
 
 BATCH, STEPS, FEATURES, HIDDEN = 4, 7, 3, 5
-ENGINES = ["reference", "scan"]
+across_engines = pytest.mark.parametrize("engine", ["reference", "scan"])
 
 CELLS = {
     "simple": (jaxrnn.SimpleRNNCell, {}),
@@ -55,9 +57,13 @@ def random_carry(cell, inputs, seed=1):
     return random_like(cell.initialize_carry(shape, nnx.Rngs(0)), seed)
 
 
+def loss_weights(tree):
+    return random_like(tree, seed=9, scale=1)
+
+
 def weighted_sum(tree):
     """A loss whose cotangents differ from element to element."""
-    weights = random_like(tree, seed=9, scale=1)
+    weights = loss_weights(tree)
     return sum(jax.tree.leaves(jax.tree.map(lambda a, w: (a * w).sum(), tree, weights)))
 
 
@@ -75,6 +81,32 @@ def results_and_gradients(fn, *args):
 def compiled_gradients(fn, *args):
     """The same as one program, which compiles faster than many small ones."""
     return jax.jit(functools.partial(results_and_gradients, fn))(*args)
+
+
+def run_with_gradients(cell, inputs, carry, mask=None, resets=None, **options):
+    """`results_and_gradients` of `dynamic_rnn`, with the arguments and order of `oracle.run`."""
+
+    def run(cell, inputs, carry):
+        steps = {"mask": mask, "resets": resets, "keep_order": True}
+        return jaxrnn.dynamic_rnn(cell, inputs, initial_carry=carry, **steps, **options)
+
+    return results_and_gradients(run, cell, inputs, carry)
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list that gains an entry for each program that is compiled."""
+    seen = []
+
+    def listen(event, _seconds, **_):
+        if event == "/jax/core/compile/backend_compile_duration":
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def assert_close(actual, expected, tolerance=1e-5):

@@ -11,12 +11,13 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxrnn._context import Context, as_key
+from jaxrnn._loop_types import in_container_of
 from jaxrnn._masking import Run, inert_if_unused
 from jaxrnn._module import Module
 from jaxrnn._placement import is_staging
 from jaxrnn._stateful import Snapshot
 from jaxrnn._types import Array, PyTree, Randomness, is_inexact
-from jaxrnn.engines._reference import in_container_of, masked_scan
+from jaxrnn.engines._reference import masked_scan
 
 
 class Cell(Module, nnx.RNNCellBase):

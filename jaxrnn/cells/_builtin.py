@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import numbers
 from collections.abc import Callable
 from typing import Any, ClassVar, TypedDict
 
@@ -14,6 +13,7 @@ from flax import nnx
 from flax.typing import Dtype, Initializer, PrecisionLike
 
 from jaxrnn import activations
+from jaxrnn._checks import checked_dtype, checked_size
 from jaxrnn._context import Context
 from jaxrnn._masking import Run
 from jaxrnn._tracing import trace
@@ -65,8 +65,8 @@ class BuiltinCell(Cell):
         self.kernel_init = kernel_init
         self.recurrent_kernel_init = recurrent_kernel_init
         self.bias_init = bias_init
-        self.dtype = None if dtype is None else _checked_dtype("dtype", dtype)
-        self.param_dtype = _checked_dtype("param_dtype", param_dtype)
+        self.dtype = None if dtype is None else checked_dtype("dtype", dtype)
+        self.param_dtype = checked_dtype("param_dtype", param_dtype)
         self.precision = precision
 
         width = self.gate_count * self.hidden_features
@@ -189,18 +189,6 @@ class BuiltinCell(Cell):
 
 
 lecun_normal = nnx.initializers.lecun_normal()
-
-
-def checked_size(name: str, size: int) -> int:
-    if not isinstance(size, numbers.Integral) or size < 1:
-        raise ValueError(f"{name} must be a positive integer, not {size!r}.")
-    return int(size)
-
-
-def _checked_dtype(name: str, dtype: Dtype) -> Dtype:
-    if not jnp.issubdtype(dtype, jnp.floating):
-        raise ValueError(f"{name} must be a floating-point type such as float32, not {dtype}.")
-    return jnp.dtype(dtype)
 
 
 def _orthogonal_blocks(key: Array, shape: Shape, dtype: Dtype, *, blocks: int) -> Array:

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxrnn import activations
+from jaxrnn._checks import checked_size
 from jaxrnn._types import Array
-from jaxrnn.cells._builtin import BuiltinCell, CommonOptions, checked_size, lecun_normal
+from jaxrnn.cells._builtin import BuiltinCell, CommonOptions, lecun_normal
 from jaxrnn.engines._recurrence import Affine, Gates, Products, State
 
 

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxrnn._carry import carries_in
 from jaxrnn._context import Context
 from jaxrnn._masking import Run
 from jaxrnn._placement import colocate
-from jaxrnn._types import PyTree, is_static, shapes_of
+from jaxrnn._types import PyTree, is_static
 from jaxrnn.cells._base import Cell
 from jaxrnn.cells._foreign import adapt
 from jaxrnn.engines._segmented import SEGMENT_STEPS, in_segments
@@ -52,7 +53,7 @@ class MultiRNNCell(Cell):
         return tuple(carries)
 
     def advance(self, carry: PyTree, inputs: PyTree, context: Context) -> tuple[PyTree, PyTree]:
-        carries = self._per_cell(carry)
+        carries = carries_in(carry, len(self.cells))
         for index, cell in enumerate(self.inner_cells):
             inputs = colocate(inputs, carries[index])
             carries[index], inputs = cell.advance(carries[index], inputs, context.child(index))
@@ -70,7 +71,7 @@ class MultiRNNCell(Cell):
     def _by_layer(
         self, carry: PyTree, inputs: PyTree, context: Context, run: Run
     ) -> tuple[PyTree, PyTree]:
-        carries = self._per_cell(carry)
+        carries = carries_in(carry, len(self.cells))
         for index, cell in enumerate(self.inner_cells):
             fresh = None if run.restarts is None else run.fresh_carry[index]
             carries[index], inputs = cell.advance_sequence(
@@ -80,14 +81,6 @@ class MultiRNNCell(Cell):
                 dataclasses.replace(run, fresh_carry=fresh),
             )
         return _in_sequence_of(carry, carries), inputs
-
-    def _per_cell(self, carry: PyTree) -> list[PyTree]:
-        if not isinstance(carry, tuple | list) or len(carry) != len(self.cells):
-            raise ValueError(
-                f"A stack of {len(self.cells)} cells needs a tuple with one carry for each, but "
-                f"got {shapes_of(carry)}. Make one with initialize_carry."
-            )
-        return list(carry)
 
 
 def _in_sequence_of(carry: PyTree, parts: list[PyTree]) -> PyTree:

@@ -9,19 +9,18 @@ from __future__ import annotations
 
 import functools
 import math
-import numbers
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxrnn._tracing import Traced, trace
+from jaxrnn._loop_types import trace_body, widen
+from jaxrnn._tracing import Traced, restricted
 from jaxrnn._types import Array, PyTree
 from jaxrnn.control._lockstep import anyone
-from jaxrnn.engines._reference import settle, widen
 
 _LEAF_STEPS = 8
 _FAN_OUT = 16
@@ -35,13 +34,9 @@ class Progress(NamedTuple):
     state: PyTree
 
 
-def checked_max_steps(max_steps: Any) -> int:
-    if isinstance(max_steps, bool) or not isinstance(max_steps, numbers.Integral) or max_steps < 0:
-        raise ValueError(
-            f"max_steps must be a Python integer of at least 0, not {max_steps!r}: it fixes the "
-            "size of the results. Under jax.jit, make it a static argument."
-        )
-    return int(max_steps)
+def repeated(leaf: Array, count: int, axis: int) -> Array:
+    """`count` copies along a new axis."""
+    return jnp.moveaxis(lax.broadcast(leaf, (count,)), 0, axis)
 
 
 def bounded_loop(
@@ -63,11 +58,7 @@ def bounded_loop(
         live, state, outputs = step(now.position, now.live & allowed, now.state)
         return widen(Progress(now.position + 1, live | (now.live & ~allowed), state), now), outputs
 
-    def probe(now: Progress) -> tuple[Progress, Any]:
-        traced, closure = trace(advance, now)
-        return traced.blank_results()[0], (traced, closure)
-
-    start, (traced, closure) = settle(probe, Progress(jnp.zeros((), jnp.int32), live, state))
+    start, (traced, closure) = trace_body(advance, Progress(jnp.zeros((), jnp.int32), live, state))
     end, outputs = _loop(traced, max_steps, closure, start)
     return end.live, end.state, outputs
 
@@ -98,10 +89,7 @@ def _goes_on(now: Progress, max_steps: int) -> Array:
 
 
 def _blank_outputs(advance: Traced, steps: int, time_axis: int) -> PyTree:
-    def stack(blank: Array) -> Array:
-        return jnp.moveaxis(lax.broadcast(blank, (steps,)), 0, time_axis)
-
-    return jax.tree.map(stack, advance.blank_results()[1])
+    return jax.tree.map(lambda blank: repeated(blank, steps, time_axis), advance.blank_results()[1])
 
 
 def _tree_of_scans(
@@ -141,8 +129,8 @@ def _differentiate(advance: Traced, max_steps: int, primals: PyTree, tangents: P
     leaves, structure = jax.tree.flatten(primals)
     moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if type(t) is not SymbolicZero}
 
-    def run(moved: dict[int, Array]) -> PyTree:
-        operands = structure.unflatten(moved.get(i, leaf) for i, leaf in enumerate(leaves))
-        return _tree_of_scans(advance, max_steps, *operands)
+    def run(*leaves: Array) -> PyTree:
+        return _tree_of_scans(advance, max_steps, *structure.unflatten(leaves))
 
-    return jax.jvp(run, ({i: leaves[i] for i in moving},), (moving,))
+    fn = restricted(run, leaves, list(moving))
+    return jax.jvp(fn, [leaves[i] for i in moving], list(moving.values()))

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrnn._masking import has_batch_axes
+from jaxrnn._loop_types import in_container_of
+from jaxrnn._masking import has_batch_axes, place_like_batch
 from jaxrnn._types import Array, PyTree, shapes_of
-from jaxrnn.engines._reference import in_container_of
 
 
 def as_batch(name: str, tree: PyTree, batch: int) -> PyTree:
@@ -25,6 +25,13 @@ def as_batch(name: str, tree: PyTree, batch: int) -> PyTree:
         return leaf if leaf.ndim else lax.broadcast(leaf, (batch,))
 
     return jax.tree.map(spread, tree)
+
+
+def placed_alike(batch: PyTree) -> PyTree:
+    """Shards the batch axis of every leaf if that of one is, as `vmap` requires."""
+    for leaf in jax.tree.leaves(batch):
+        batch = place_like_batch(batch, leaf, leaf.shape[:1])
+    return batch
 
 
 def returning_pair(name: str, fn: Callable[..., PyTree]) -> Callable[..., tuple[PyTree, PyTree]]:

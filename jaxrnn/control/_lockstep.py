@@ -17,7 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxrnn._masking import select, stand_ins, zero_skipped
-from jaxrnn._types import Array, PyTree
+from jaxrnn._types import Array, PyTree, varying_axes
 
 
 def anyone(flags: Array) -> Array:
@@ -40,18 +40,14 @@ def borrow_unless(needed: Array, tree: PyTree) -> PyTree:
     return jax.tree.map(borrow, tree)
 
 
-def _manual_axes(leaf: Array) -> tuple[str, ...]:
-    return tuple(sorted(jax.typeof(leaf).manual_axis_type.varying))
-
-
 def _on_any_shard(flag: Array) -> Array:
     # Shards that disagreed would wait for ever at a collective, such as a parameter's gradient.
-    axes = _manual_axes(flag)
+    axes = varying_axes(flag)
     return lax.psum(flag.astype(jnp.int32), axes) > 0 if axes else flag
 
 
 def _borrow_across_shards(needed: Array, leaf: Array) -> Array:
-    axes = tuple(axis for axis in _manual_axes(needed) if axis in _manual_axes(leaf))
+    axes = tuple(axis for axis in varying_axes(needed) if axis in varying_axes(leaf))
     if not axes:
         return leaf
     rank = lax.axis_index(axes)

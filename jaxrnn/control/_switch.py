@@ -6,16 +6,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxrnn._cached_calls import call_cached
-from jaxrnn._masking import place_like_batch, select
+from jaxrnn._checks import as_array, known_parts
+from jaxrnn._loop_types import widen
+from jaxrnn._masking import select
 from jaxrnn._tracing import Traced, trace
 from jaxrnn._types import Array, PyTree, shapes_of
-from jaxrnn.control._examples import as_batch
+from jaxrnn.control._examples import as_batch, placed_alike
 from jaxrnn.control._lockstep import anyone, borrow_unless
-from jaxrnn.engines._reference import widen
 
 Branch = Callable[..., PyTree]
 
@@ -49,24 +49,19 @@ def switch(index: Any, branches: Sequence[Branch], *operands: PyTree) -> PyTree:
         if index.ndim == 0:
             return one_example(index, operands)
         operands = as_batch("operands", operands, index.shape[0])
-        for leaf in jax.tree.leaves((index, operands)):
-            index, operands = place_like_batch((index, operands), leaf, index.shape)
-        return jax.vmap(one_example)(index, operands)
+        return jax.vmap(one_example)(*placed_alike((index, operands)))
 
     return call_cached(run, _checked_index(index, len(branches)), operands)
 
 
 def _checked_index(index: Any, count: int) -> Any:
-    if not isinstance(index, jax.Array):
-        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(index))
-        index = jnp.asarray(index) if traced else np.asarray(index)
+    index = as_array(index)
     if index.ndim > 1 or not jnp.isdtype(index.dtype, ("integral", "bool")):
         raise ValueError(
             f"index must be one integer or bool for each example, of shape () or [batch], but is "
             f"{index.dtype} of shape {index.shape}."
         )
-    if not isinstance(index, jax.core.Tracer):
-        values = np.asarray(index)
+    for values in known_parts(index):
         if (wrong := values[(values < 0) | (values >= count)]).size:
             raise ValueError(
                 f"index holds {wrong[0]}, but {count} branches are numbered 0 to {count - 1}."

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrnn._cached_calls import call_cached
-from jaxrnn._masking import place_like_batch, select, stand_ins, zero_skipped
-from jaxrnn._tracing import trace
+from jaxrnn._checks import checked_max_steps
+from jaxrnn._loop_types import trace_body, widen
+from jaxrnn._masking import select, stand_ins, zero_skipped
 from jaxrnn._types import Array, PyTree, shapes_of
-from jaxrnn.control._bounded import bounded_loop, checked_max_steps
-from jaxrnn.control._examples import as_batch, returning_pair
+from jaxrnn.control._bounded import bounded_loop
+from jaxrnn.control._examples import as_batch, placed_alike, returning_pair
 from jaxrnn.control._lockstep import borrow_unless
-from jaxrnn.engines._reference import settle, widen
 
 
 class LoopResult(NamedTuple):
@@ -83,22 +83,13 @@ def while_loop(
 def _run(
     cond: Callable[[PyTree], Array], body: Callable[[PyTree], PyTree], init: PyTree, max_steps: int
 ) -> LoopResult:
-    rows = [jnp.asarray(leaf) for leaf in jax.tree.leaves(init) if jnp.ndim(leaf)]
-    if not rows:
+    sizes = [jnp.shape(leaf)[0] for leaf in jax.tree.leaves(init) if jnp.ndim(leaf)]
+    if not sizes:
         raise ValueError(
             f"init has shape {shapes_of(init)}, but while_loop needs a leading batch axis. For one "
             "example, add an axis of size 1."
         )
-    batch_shape = rows[0].shape[:1]
-    init = as_batch("init", init, *batch_shape)
-    for leaf in rows:
-        init = place_like_batch(init, leaf, batch_shape)
-
-    def probe(carry: PyTree) -> PyTree:
-        traced, closure = trace(body, carry)
-        return traced.blank_results()[0], (traced, closure)
-
-    init, (traced, closure) = settle(probe, init)
+    init, (traced, closure) = trace_body(body, placed_alike(as_batch("init", init, sizes[0])))
     started = cond(init)
     # A finished example computes on its first carry; one that never starts, on another's.
     spare, closure = borrow_unless(started.any(), (stand_ins(started, init), closure))

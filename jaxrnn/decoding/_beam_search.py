@@ -8,7 +8,6 @@ sequences are read back from those records at the end.
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,10 +15,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxrnn._checks import checked_size
 from jaxrnn._context import Context, as_key
 from jaxrnn._masking import has_batch_axes, select, zero_skipped
 from jaxrnn._types import Array, PyTree, Randomness, Shape
-from jaxrnn.control._bounded import bounded_loop, checked_max_steps
+from jaxrnn.control._bounded import bounded_loop, repeated
 from jaxrnn.decoding._decoder import Decoded, Decoder, run_search
 
 
@@ -64,8 +64,6 @@ def beam_search(
         >>> beams.tokens.shape, bool((beams.log_probs[:, 0] >= beams.log_probs[:, 1]).all())
         ((2, 4, 9), True)
     """
-    if not isinstance(beam_width, numbers.Integral) or beam_width < 1:
-        raise ValueError(f"beam_width must be a positive integer, not {beam_width!r}.")
     if not (isinstance(length_penalty, jax.core.Tracer) or math.isfinite(length_penalty)):
         raise ValueError(f"length_penalty must be a finite number, not {length_penalty}.")
     return run_search(
@@ -76,8 +74,8 @@ def beam_search(
         Context(constants, as_key(rngs)),
         length_penalty,
         end_token=end_token,
-        max_steps=checked_max_steps(max_steps),
-        width=int(beam_width),
+        max_steps=max_steps,
+        width=checked_size("beam_width", beam_width),
     )
 
 
@@ -119,6 +117,8 @@ def _search(
     zeros = beams.spread(jnp.zeros_like(start_tokens))
     slots = zeros + lax.broadcasted_iota(jnp.int32, zeros.shape, beams.axis)
     empty = beams.spread(blank[..., 0] - jnp.inf)
+    carry = jax.tree.map(beams.spread, carry)
+    first = _Open(jnp.where(slots == 0, 0, empty), beams.spread(start_tokens), carry)
 
     def score(log_probs: Array, length: int | Array) -> Array:
         relative = jnp.asarray(5 + length).astype(blank.dtype) / 6
@@ -126,32 +126,29 @@ def _search(
 
     def step(position: Array, live: Array, state: PyTree) -> tuple[Array, PyTree, PyTree]:
         old, closed, changes = state
-        carry, changed, log_probs = beams.advance(decoder, position, old, changes)
+        # An idle slot repeats the first step: the model need not be defined past the end token.
+        fed = select(live[..., None] & ~jnp.isneginf(old.log_probs), old, first)
+        carry, changed, log_probs = beams.advance(decoder, position, fed, changes)
         totals, choices = lax.top_k(_extend(old.log_probs[..., None], log_probs), width)
         parents, tokens = jnp.divmod(choices, log_probs.shape[-1])
-        carry, previous = beams.take((carry, old.tokens), parents)
+        carry = beams.take(carry, parents)
 
         length, finished = position + 1, decoder.is_end(tokens)
         stops = finished | (length == max_steps) | jnp.isnan(totals)
-        scores = jnp.where(stops & live[..., None], score(totals, length), -jnp.inf)
-        closed = beams.best(closed, _Closed(scores, totals, zeros + length, slots, finished, carry))
-        # The end token is never fed back: `embed` need not know it.
-        new = _Open(jnp.where(stops, -jnp.inf, totals), select(stops, previous, tokens), carry)
+        scores = jnp.where(stops, score(totals, length), -jnp.inf)
+        best = beams.best(closed, _Closed(scores, totals, zeros + length, slots, finished, carry))
+        new = _Open(jnp.where(stops, -jnp.inf, totals), tokens, carry)
 
         likeliest = new.log_probs.max(-1)
         hope = jnp.maximum(score(likeliest, length + 1), score(likeliest, max_steps))
-        state = select(live, new, old), closed, select(live.any(), changed, changes)
-        return live & (hope > closed.scores[..., -1]), state, zero_skipped(live, (parents, tokens))
+        state = *select(live, (new, best), (old, closed)), select(live.any(), changed, changes)
+        return live & (hope > best.scores[..., -1]), state, zero_skipped(live, (parents, tokens))
 
-    first = jnp.where(slots == 0, 0, empty)
-    carry = jax.tree.map(beams.spread, carry)
-    state = (
-        _Open(first, beams.spread(start_tokens), carry),
-        _Closed(empty, empty if max_steps else first, zeros, zeros, zeros != 0, carry),
-        changes,
+    nothing = _Closed(
+        empty, empty if max_steps else first.log_probs, zeros, zeros, zeros != 0, carry
     )
     _, (_, closed, changes), records = bounded_loop(
-        step, jnp.ones_like(start_tokens, bool), state, max_steps=max_steps
+        step, jnp.ones_like(start_tokens, bool), (first, nothing, changes), max_steps=max_steps
     )
     tokens = beams.read_back(closed, *records)
     return decoder.finish(
@@ -174,14 +171,12 @@ class _Beams:
         self.batch_shape = batch_shape
 
     def spread(self, leaf: Array) -> Array:
-        if not has_batch_axes(leaf, self.batch_shape):
-            return leaf
-        return jnp.moveaxis(lax.broadcast(leaf, (self.width,)), 0, self.axis)
+        return leaf if self._is_shared(leaf) else repeated(leaf, self.width, self.axis)
 
     def advance(self, decoder: Decoder, position: Array, old: _Open, changes: PyTree) -> PyTree:
         """`decoder.step` for every slot."""
         leaves, structure = jax.tree.flatten(old.carry)
-        axes = [self.axis if has_batch_axes(leaf, self.batch_shape) else None for leaf in leaves]
+        axes = [None if self._is_shared(leaf) else self.axis for leaf in leaves]
 
         def step(leaves: list[Array], tokens: Array) -> PyTree:
             return decoder.step(position, structure.unflatten(leaves), changes, tokens)
@@ -195,7 +190,7 @@ class _Beams:
 
     def take(self, tree: PyTree, slots: Array) -> PyTree:
         def take_leaf(leaf: Array) -> Array:
-            if not has_batch_axes(leaf, self.batch_shape):
+            if self._is_shared(leaf):
                 return leaf
             index = jnp.expand_dims(slots, tuple(range(slots.ndim, leaf.ndim)))
             return jnp.take_along_axis(leaf, index, self.axis, mode="promise_in_bounds")
@@ -206,8 +201,7 @@ class _Beams:
         """Ties go to `closed`, so its empty slots stay empty."""
 
         def join(old: Array, new: Array) -> Array:
-            is_shared = not has_batch_axes(old, self.batch_shape)
-            return new if is_shared else jnp.concatenate([old, new], self.axis)
+            return new if self._is_shared(old) else jnp.concatenate([old, new], self.axis)
 
         both = jax.tree.map(join, closed, candidates)
         return self.take(both, lax.top_k(both.scores, self.width)[1])
@@ -229,3 +223,6 @@ class _Beams:
         return (
             lax.fori_loop(0, longest, visit, (closed.slots, blank))[1] if blank.shape[-1] else blank
         )
+
+    def _is_shared(self, leaf: Array) -> bool:
+        return not has_batch_axes(leaf, self.batch_shape)

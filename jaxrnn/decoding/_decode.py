@@ -9,8 +9,8 @@ from jax import lax
 
 from jaxrnn._context import Context, as_key
 from jaxrnn._masking import select, zero_skipped
-from jaxrnn._types import Array, PyTree, Randomness
-from jaxrnn.control._bounded import bounded_loop, checked_max_steps
+from jaxrnn._types import Array, PyTree, Randomness, varying_axes
+from jaxrnn.control._bounded import bounded_loop
 from jaxrnn.decoding._decoder import Decoded, Decoder, run_search
 
 Sample = Callable[[Array, Array], Array]
@@ -74,7 +74,7 @@ def decode(
         context,
         sample,
         end_token=end_token,
-        max_steps=checked_max_steps(max_steps),
+        max_steps=max_steps,
     )
 
 
@@ -89,7 +89,7 @@ def _decode(
     max_steps: int,
 ) -> Decoded:
     decoder = Decoder(parts, context, end_token, rows=start_tokens.size, max_steps=max_steps)
-    blank, carry, changes = decoder.start(carry, start_tokens)
+    blank, first, changes = decoder.start(carry, start_tokens)
     key = context.child("sample").own_key()
 
     def choose(position: Array, log_probs: Array) -> Array:
@@ -97,28 +97,27 @@ def _decode(
             return _likeliest(log_probs)
         own_key = jax.random.fold_in(key, position)
         # Under shard_map, the shards would otherwise draw the same numbers for their rows.
-        if axes := tuple(sorted(jax.typeof(start_tokens).manual_axis_type.varying)):
+        if axes := varying_axes(start_tokens):
             own_key = jax.random.fold_in(own_key, lax.axis_index(axes))
         return sample(own_key, log_probs).astype(jnp.int32)
 
     def step(position: Array, live: Array, state: PyTree) -> tuple[Array, PyTree, Array]:
-        carry, changes, previous, lengths, total = state
+        old, changes, lengths, total = state
+        # An ended row repeats its first step: the model need not be defined past the end token.
+        carry, previous = select(live, old, (first, start_tokens))
         new, changed, log_probs = decoder.step(position, carry, changes, previous)
         tokens = choose(position, lax.stop_gradient(log_probs))
         gained = jnp.take_along_axis(log_probs, tokens[..., None], -1)[..., 0]
-        goes_on = live & ~decoder.is_end(tokens)
         state = (
-            select(live, new, carry),
+            select(live, (new, tokens), old),
             select(live.any(), changed, changes),
-            # The end token is never fed back: `embed` need not know it.
-            select(goes_on, tokens, previous),
             lengths + live.astype(jnp.int32),
             total + zero_skipped(live, gained),
         )
-        return goes_on, state, zero_skipped(live, tokens)
+        return live & ~decoder.is_end(tokens), state, zero_skipped(live, tokens)
 
-    state = carry, changes, start_tokens, jnp.zeros_like(start_tokens), blank[..., 0]
-    live, (carry, changes, _, lengths, total), tokens = bounded_loop(
+    state = (first, start_tokens), changes, jnp.zeros_like(start_tokens), blank[..., 0]
+    live, ((carry, _), changes, lengths, total), tokens = bounded_loop(
         step, jnp.ones_like(start_tokens, bool), state, max_steps=max_steps
     )
     return decoder.finish(Decoded(tokens, lengths, total, ~live, carry), changes)

@@ -7,21 +7,20 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
-import jax.extend
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
 from jaxrnn._cached_calls import call_compiled, call_retraced, only_arrays
-from jaxrnn._carry import check_carry
+from jaxrnn._carry import starting_carries
+from jaxrnn._checks import checked_max_steps
 from jaxrnn._context import Context
+from jaxrnn._loop_types import in_container_of, loop_state, widen
 from jaxrnn._masking import place_like_batch, select
 from jaxrnn._stateful import Changes, Snapshot
 from jaxrnn._tracing import trace
 from jaxrnn._types import Array, PyTree, promote, shapes_of, structs_of
 from jaxrnn.cells._foreign import adapt
 from jaxrnn.decoding._tabulated import tabulate
-from jaxrnn.engines._reference import in_container_of, loop_state, widen
 
 
 class Decoded(NamedTuple):
@@ -71,14 +70,8 @@ class Decoder:
     def start(self, carry: PyTree, tokens: Array) -> tuple[Array, PyTree, Changes]:
         """Blank log-probabilities, and the carry and changes in the types that the step keeps."""
         embedded, _ = trace(lambda: Snapshot.of(self.embed).call(lambda embed: embed(tokens))[0])
-        try:
-            own = adapt(self.cell).start(structs_of(embedded.blank_results()), self.context)
-        except NotImplementedError:
-            if carry is None:
-                raise
-        else:
-            carry = own if carry is None else carry
-            check_carry(carry, own, tokens.shape)
+        cell, inputs = adapt(self.cell), structs_of(embedded.blank_results())
+        carry, _ = starting_carries(lambda: cell.start(inputs, self.context), carry, tokens.shape)
 
         def probe(state: tuple[PyTree, Changes]) -> PyTree:
             return trace(self.step, jnp.zeros((), jnp.int32), *state, tokens)[0].blank_results()
@@ -133,15 +126,17 @@ def run_search(
     start_tokens: Any,
     *arrays: PyTree,
     end_token: int | None,
+    max_steps: int,
     **options: Hashable,
 ) -> Decoded:
     """`search(parts, start_tokens, *arrays)`, compiled once. `parts` is cell, embed, project."""
     if not (end_token is None or (isinstance(end_token, numbers.Integral) and end_token >= 0)):
         raise ValueError(f"end_token must be a Python integer from 0, or None, not {end_token!r}.")
     tokens = jnp.asarray(start_tokens)
-    if not jnp.issubdtype(tokens.dtype, np.integer):
+    if not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise ValueError(f"start_tokens must be integers, one for each row, not {tokens.dtype}.")
     options["end_token"] = None if end_token is None else int(end_token)
+    options["max_steps"] = checked_max_steps(max_steps)
     arguments = (tokens.astype(jnp.int32), *arrays)
     only_modules = adapt(parts[0]).compilable and all(isinstance(p, nnx.Module) for p in parts)
     call = call_compiled if only_modules and only_arrays(arrays) else call_retraced

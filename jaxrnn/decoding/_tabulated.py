@@ -54,10 +54,6 @@ class _Lookup(Cell):
         self.table = nnx.data(table)
         self.projected = nnx.data(recurrence.dot(table, weights.input.kernel))
 
-    @property
-    def num_feature_axes(self) -> int:
-        return 0
-
     def advance(self, carry: PyTree, inputs: Array, context: Context) -> tuple[PyTree, PyTree]:
         recurrence, weights, state = self.cell._prepare(carry, self.table, inputs.shape)
         blocks = jnp.split(jnp.take(self.projected, inputs, axis=0), recurrence.gate_count, -1)

@@ -18,7 +18,8 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxrnn._types import Array, PyTree
+from jaxrnn._tracing import restricted
+from jaxrnn._types import Array, PyTree, is_inexact
 
 
 class Target(NamedTuple):
@@ -81,13 +82,13 @@ class _Pass:
 
     def plain_in(self, primals: Sequence[Array], moving: Sequence[int]) -> Callable[..., Any]:
         """The inexact results of `plain`, as a function of the `moving` operands alone."""
-        fn = _restricted(lambda *leaves: jax.tree.leaves(self.plain(*leaves)), primals, moving)
-        return lambda *values: [a for a in fn(*values) if _has_derivative(a)]
+        fn = restricted(lambda *leaves: jax.tree.leaves(self.plain(*leaves)), primals, moving)
+        return lambda *values: [a for a in fn(*values) if is_inexact(a)]
 
     def fill(self, derivatives: Sequence[Any], blank: Callable[[Any], Any]) -> list[Any]:
         """One entry for each result: `derivatives` in turn at the inexact ones, else blanks."""
         rest = list(derivatives)
-        return [rest.pop(0) if rest and _has_derivative(t) else blank(t) for t in self.result_types]
+        return [rest.pop(0) if rest and is_inexact(t) else blank(t) for t in self.result_types]
 
 
 def _call(
@@ -213,7 +214,7 @@ def _differentiate_tangents(
     primals: Sequence[Array], tangents: Sequence[Any], **params: Any
 ) -> Any:
     moving, tangents = _moving(tangents)
-    fn = _restricted(functools.partial(_plain_tangents, **params), primals, moving)
+    fn = restricted(functools.partial(_plain_tangents, **params), primals, moving)
     return jax.jvp(fn, [primals[i] for i in moving], tangents)
 
 
@@ -226,7 +227,7 @@ _tangents_p = Primitive("jaxrnn_tangents")
 _tangents_p.multiple_results = True
 _tangents_p.def_impl(_plain_tangents)
 _tangents_p.def_abstract_eval(
-    lambda *_, linear: [t.to_tangent_aval() for t in linear.call.result_types if _has_derivative(t)]
+    lambda *_, linear: [t.to_tangent_aval() for t in linear.call.result_types if is_inexact(t)]
 )
 mlir.register_lowering(_tangents_p, mlir.lower_fun(_plain_tangents))
 ad.primitive_jvps[_tangents_p] = _differentiate_tangents
@@ -234,23 +235,7 @@ ad.primitive_transposes[_tangents_p] = _transpose_tangents
 batching.primitive_batchers[_tangents_p] = _map_tangents
 
 
-def _has_derivative(value: Any) -> bool:
-    return jnp.issubdtype(value.dtype, jnp.inexact)
-
-
 def _moving(tangents: Sequence[Any]) -> tuple[list[int], list[Array]]:
     """The positions and values of the tangents that are not symbolic zeros."""
-    moving = [i for i, t in enumerate(tangents) if type(t) is not ad.Zero and _has_derivative(t)]
+    moving = [i for i, t in enumerate(tangents) if type(t) is not ad.Zero and is_inexact(t)]
     return moving, [tangents[i] for i in moving]
-
-
-def _restricted(
-    fn: Callable[..., Any], arguments: Sequence[Array], moving: Sequence[int]
-) -> Callable[..., Any]:
-    """`fn` as a function of the `moving` arguments, with the others held."""
-
-    def partial(*values: Array) -> Any:
-        replaced = dict(zip(moving, values, strict=True))
-        return fn(*(replaced.get(i, argument) for i, argument in enumerate(arguments)))
-
-    return partial

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxrnn._loop_types import in_container_of, loop_state, widen
 from jaxrnn._masking import (
     Run,
     fill_skipped,
@@ -15,12 +16,10 @@ from jaxrnn._masking import (
     inert_if_unused,
     select,
     stand_ins,
-    where,
     zero_skipped,
 )
-from jaxrnn._stateful import Changes, Snapshot
-from jaxrnn._tracing import trace
-from jaxrnn._types import Array, PyTree, promote, shapes_of
+from jaxrnn._stateful import Snapshot
+from jaxrnn._types import Array, PyTree
 
 Step = Callable[[Any, PyTree, PyTree, Array], tuple[PyTree, PyTree]]
 
@@ -76,55 +75,6 @@ def masked_scan(
     )
     original.write(module, changes)
     return carry, jax.tree.map(lambda y: jnp.moveaxis(y, 0, time_axis), outputs)
-
-
-def in_container_of(carry: PyTree, new: PyTree) -> PyTree:
-    """`new` with the structure of `carry`: a list, a tuple and an `LSTMState` may stand in."""
-    old_leaves, structure = jax.tree.flatten(carry)
-    new_leaves = jax.tree.leaves(new)
-    if list(map(jnp.shape, old_leaves)) != list(map(jnp.shape, new_leaves)):
-        raise ValueError(
-            f"The step was given a carry of shape {shapes_of(carry)} and returned one of shape "
-            f"{shapes_of(new)}. Pass an initial carry of the shape that the step returns."
-        )
-    return structure.unflatten(new_leaves)
-
-
-def widen(tree: PyTree, other: PyTree) -> PyTree:
-    """The values of `tree`, in types that also hold `other`: dtype, sharding and manual axes."""
-
-    def widen_leaf(leaf: Array, model: Array) -> Array:
-        if jax.typeof(leaf) == jax.typeof(model):
-            return leaf
-        kind, wanted = jax.typeof(leaf), jax.typeof(model)
-        if kind.dtype != wanted.dtype:
-            dtype = promote(kind.dtype, wanted.dtype)
-            if kind.weak_type and jnp.isdtype(wanted.dtype, "real floating"):
-                dtype = wanted.dtype  # A Python number takes the precision of the step.
-            leaf, model = jnp.asarray(leaf).astype(dtype), jnp.asarray(model).astype(dtype)
-        return where(jnp.array(True), leaf, jnp.zeros_like(model))
-
-    return jax.tree.map(widen_leaf, tree, other)
-
-
-def settle(probe: Callable[[PyTree], tuple[PyTree, Any]], carry: PyTree) -> tuple[PyTree, Any]:
-    """Widens `carry` until `probe(carry) -> (new carry, extra)` keeps its types, as loops need."""
-    while True:
-        new, extra = probe(carry)
-        before, carry = jax.tree.map(jax.typeof, carry), widen(carry, new)
-        if before == jax.tree.map(jax.typeof, carry):
-            return carry, extra
-
-
-def loop_state(
-    probe: Callable[[PyTree], PyTree], carry: PyTree, snapshot: Snapshot
-) -> tuple[PyTree, Changes]:
-    """The first `(carry, changes)` of a loop whose body maps that pair as `probe` does."""
-    if jax.config.values["jax_disable_jit"]:
-        return carry, {}  # A Python loop needs no fixed types.
-    # Traced rather than run, so that the step's side effects do not happen.
-    carry, changing = settle(lambda carry: trace(probe, (carry, {}))[0].blank_results(), carry)
-    return carry, {index: widen(snapshot.leaves[index], new) for index, new in changing.items()}
 
 
 def _spare_carry(carry: PyTree, fresh: PyTree, run: Run) -> PyTree:

@@ -17,12 +17,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrnn._context import Context
+from jaxrnn._loop_types import in_container_of, loop_state, widen
 from jaxrnn._masking import Run
 from jaxrnn._stateful import Snapshot
 from jaxrnn._tracing import Traced, trace, zeros_of_type
 from jaxrnn._types import Array, PyTree, is_inexact
 from jaxrnn.engines._program import Program, Target
-from jaxrnn.engines._reference import in_container_of, loop_state, widen
 
 Advance = Callable[[Any, PyTree, PyTree, Context, Run], tuple[PyTree, PyTree]]
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from jaxrnn._masking import Run
-from jaxrnn._types import Array, PyTree
+from jaxrnn._types import Array, PyTree, varying_axes
 from jaxrnn.engines._passes import Passes, Rows
 from jaxrnn.engines._program import Program, Target
 from jaxrnn.engines._recurrence import Recurrence, State, Weights
@@ -116,14 +116,10 @@ def _sorting_pays(weights: Weights, inputs: Array) -> bool:
 
 def _vary_alike(tree: PyTree) -> PyTree:
     """Under `shard_map`, makes all leaves vary over the same axes, so JAX sums the gradients."""
+    axes = set().union(*map(varying_axes, jax.tree.leaves(tree)))
 
-    def varying(leaf: Array) -> frozenset[str]:
-        return jax.typeof(leaf).manual_axis_type.varying
+    def vary(leaf: Array) -> Array:
+        missing = tuple(axes.difference(varying_axes(leaf)))
+        return jax.lax.pcast(leaf, missing, to="varying") if missing else leaf
 
-    axes = frozenset().union(*map(varying, jax.tree.leaves(tree)))
-    return jax.tree.map(
-        lambda a: (
-            jax.lax.pcast(a, tuple(axes - varying(a)), to="varying") if axes - varying(a) else a
-        ),
-        tree,
-    )
+    return jax.tree.map(vary, tree)

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxrnn.persistence._changes import Comparison, assign, restore_key_orders
+from jaxrnn.persistence._changes import assign, restore_key_orders
+from jaxrnn.persistence._comparison import Comparison
 from jaxrnn.persistence._decode import Decoder
-from jaxrnn.persistence._encode import Encoder, describe
-from jaxrnn.persistence._tensors import Path
+from jaxrnn.persistence._encode import Encoder
+from jaxrnn.persistence._paths import Path, describe
 
 Config = dict[str, Any]
 

@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxrnn._placement import as_sharding
 from jaxrnn._types import Array, Shape
 from jaxrnn.persistence._devices import decode_placement
 from jaxrnn.persistence._options import construct
 from jaxrnn.persistence._registry import look_up
-from jaxrnn.wrappers._device import DeviceWrapper, as_sharding
+from jaxrnn.wrappers._device import DeviceWrapper
 
 
 @dataclasses.dataclass

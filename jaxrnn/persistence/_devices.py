@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jaxrnn.wrappers._device import as_sharding
+from jaxrnn._placement import as_sharding
 
 Placement = jax.Device | Mesh | Sharding
 

@@ -13,8 +13,8 @@ from flax import nnx
 
 from jaxrnn.persistence._devices import Placement, encode_placement
 from jaxrnn.persistence._options import is_weight_initializer, options_of, parameters_of
+from jaxrnn.persistence._paths import Path, describe, name_at
 from jaxrnn.persistence._registry import name_of
-from jaxrnn.persistence._tensors import Path, name_at
 
 # Flax's names. These only ever draw weights, so a class's default can stand in for them.
 _STANDARD_INITIALIZERS = frozenset(
@@ -135,10 +135,6 @@ class FileEncoder(Encoder):
             "registered, and a file holds no code. Call jaxrnn.register(function, name=...) both "
             "before saving and before loading."
         )
-
-
-def describe(path: Path) -> str:
-    return repr(name_at(path)) if path else "The module"
 
 
 def _is_dtype(value: Any) -> bool:

@@ -8,23 +8,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import Sharding
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from jaxrnn._placement import replicated
+from jaxrnn._placement import as_sharding, replicated
 from jaxrnn.persistence._atomic import atomic_path
 from jaxrnn.persistence._changes import restore_key_orders
 from jaxrnn.persistence._config import Config, build_weightless, checked_config
 from jaxrnn.persistence._encode import FileEncoder
-from jaxrnn.persistence._tensors import (
-    check_width,
-    from_stored,
-    named_arrays,
-    stored_shape,
-    to_stored,
-)
-from jaxrnn.wrappers._device import DeviceWrapper, as_sharding
+from jaxrnn.persistence._tensors import TensorReader, named_arrays, to_stored
+from jaxrnn.wrappers._device import DeviceWrapper
 
 FORMAT_VERSION = 1
 VERSION_KEY = "jaxrnn_format_version"
@@ -103,7 +96,7 @@ def load(path: str | os.PathLike[str], *, placement: Any = None) -> Any:
         metadata = file.metadata() or {}
         _check_version(path, metadata)
         try:
-            tensors = _Tensors(file, json.loads(metadata[KINDS_KEY]))
+            tensors = TensorReader(file, json.loads(metadata[KINDS_KEY]))
             return _read(json.loads(metadata[CONFIG_KEY]), tensors, placement)
         except MemoryError:
             raise
@@ -111,30 +104,6 @@ def load(path: str | os.PathLike[str], *, placement: Any = None) -> Any:
             is_explained = type(error) is ValueError
             cause = str(error) if is_explained else f"{error!r}. {_CHANGED}"
             raise ValueError(f"Cannot load {path}: {_printable(cause)}") from error
-
-
-class _Tensors:
-    """Reads each tensor of an open file once."""
-
-    def __init__(self, file: Any, kinds: dict[str, str]) -> None:
-        self._file = file
-        self._kinds = kinds
-        self.names = set(file.keys())
-        self.read_so_far: dict[str, Any] = {}
-        for name in self.names:
-            check_width(name, file.get_slice(name).get_dtype(), kinds.get(name))
-
-    def read(self, name: str, place: Sharding | None = None) -> Any:
-        if name not in self.read_so_far:
-            stored = self._file.get_tensor(name)
-            self.read_so_far[name] = from_stored(stored, self._kinds.get(name), place)
-        return self.read_so_far[name]
-
-    def struct(self, name: str) -> jax.ShapeDtypeStruct:
-        """The shape from the file's header, with a dtype that only tells floats from the rest."""
-        header = self._file.get_slice(name)
-        dtype = jnp.float32 if header.get_dtype().startswith(("F", "BF")) else jnp.int32
-        return jax.ShapeDtypeStruct(stored_shape(header.get_shape(), self._kinds.get(name)), dtype)
 
 
 def _open(path: Path) -> Any:
@@ -169,7 +138,7 @@ def _check_version(path: str | os.PathLike[str], metadata: dict[str, str]) -> No
         )
 
 
-def _read(config: Config, tensors: _Tensors, placement: Any) -> nnx.Module:
+def _read(config: Config, tensors: TensorReader, placement: Any) -> nnx.Module:
     weightless = build_weightless(config, tensors.read, placement)
     needed = named_arrays(weightless)
     option_names = tensors.read_so_far.keys() - needed.keys()

@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-import jaxrnn
+from jaxrnn import activations, cells, control, decoding, wrappers
+from jaxrnn._bucketing import Batch
+from jaxrnn._layers import RNN, Bidirectional, StackedRNN
 
 ENTRY_POINT_GROUP = "jaxrnn.modules"
 
@@ -18,6 +20,21 @@ _FLAX_CLASSES = (
     *("LSTMCell", "OptimizedLSTMCell", "GRUCell", "SimpleCell", "RNN", "Bidirectional"),
     *("Linear", "Embed", "Dropout", "LayerNorm", "RMSNorm", "BatchNorm", "PReLU", "Sequential"),
 )
+_PUBLIC = (
+    *(Batch, RNN, Bidirectional, StackedRNN),
+    *(getattr(p, name) for p in (cells, wrappers, control, decoding) for name in p.__all__),
+)
+
+# Released names never change.
+_TABLE: dict[str, Any] = {
+    **{f"jaxrnn.{kind.__name__}": kind for kind in _PUBLIC if isinstance(kind, type)},
+    **{f"jaxrnn.activations.{name}": activations.get(name) for name in activations.NAMES},
+    **{f"flax.nnx.{name}": getattr(nnx, name) for name in _FLAX_CLASSES},
+    **{f"jax.nn.{name}": getattr(jax.nn, name) for name in ("celu", "gelu", "leaky_relu")},
+    **{f"jax.numpy.{n}": getattr(jnp, n) for n in ("add", "multiply", "maximum", "minimum")},
+    "jax.lax.Precision": jax.lax.Precision,
+    "jax.lax.DotAlgorithmPreset": jax.lax.DotAlgorithmPreset,
+}
 
 Registered = TypeVar("Registered", bound=Callable[..., Any])
 
@@ -67,50 +84,34 @@ def register(target: Any = None, *, name: str | None = None) -> Any:
             f"but is {name!r}."
         )
     # A definition that is run again, as in a notebook, takes over its own name.
-    if _origin(_table().get(name, target)) != _origin(target):
+    if _origin(_TABLE.get(name, target)) != _origin(target):
         raise ValueError(
-            f"The name {name!r} is taken by {_origin(_table()[name])}. Pass another as name=."
+            f"The name {name!r} is taken by {_origin(_TABLE[name])}. Pass another as name=."
         )
-    _table()[name] = target
+    _TABLE[name] = target
     return target
 
 
 def name_of(target: Any) -> str | None:
     """The first name that `target` was given."""
-    return next((name for name, known in _table().items() if known is target), None)
+    return next((name for name, known in _TABLE.items() if known is target), None)
 
 
 def look_up(name: str) -> Any:
-    if name not in _table():
+    if name not in _TABLE:
         # Only a package that is installed and offers this very name can be imported here.
         for entry_point in metadata.entry_points(group=ENTRY_POINT_GROUP, name=name):
             register(entry_point.load(), name=name)
-    if name not in _table():
+    if name not in _TABLE:
         remedy = (
             "Upgrade jaxrnn."
             if name.startswith(_RESERVED_PREFIXES)
             else "Import the code that defines it, and pass it to jaxrnn.register, before loading."
         )
         raise ValueError(f"Nothing is registered under the name {name!r}. {remedy}")
-    return _table()[name]
+    return _TABLE[name]
 
 
 def _origin(target: Any) -> str:
     defined = target if hasattr(target, "__qualname__") else type(target)
     return f"{defined.__module__}.{defined.__qualname__}"
-
-
-@functools.cache
-def _table() -> dict[str, Any]:
-    """Made on first use, when the package has finished importing. Released names never change."""
-    public = {name: getattr(jaxrnn, name) for name in jaxrnn.__all__}
-    activations = jaxrnn.activations
-    return {
-        **{f"jaxrnn.{name}": kind for name, kind in public.items() if isinstance(kind, type)},
-        **{f"jaxrnn.activations.{name}": activations.get(name) for name in activations.NAMES},
-        **{f"flax.nnx.{name}": getattr(nnx, name) for name in _FLAX_CLASSES},
-        **{f"jax.nn.{name}": getattr(jax.nn, name) for name in ("celu", "gelu", "leaky_relu")},
-        **{f"jax.numpy.{n}": getattr(jnp, n) for n in ("add", "multiply", "maximum", "minimum")},
-        "jax.lax.Precision": jax.lax.Precision,
-        "jax.lax.DotAlgorithmPreset": jax.lax.DotAlgorithmPreset,
-    }

@@ -1,4 +1,4 @@
-"""Names a module's arrays, and converts them to and from what safetensors stores."""
+"""A module's arrays as the tensors of a safetensors file, and back."""
 
 from typing import Any
 
@@ -8,14 +8,9 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Sharding
 
-Path = tuple[Any, ...]
+from jaxrnn.persistence._paths import name_at
 
 _KEY = "key:"
-
-
-def name_at(path: Path) -> str:
-    """Attribute names and indices joined by dots. Different paths give different names."""
-    return ".".join(str(part).replace("%", "%25").replace(".", "%2E") for part in path)
 
 
 def named_arrays(module: Any) -> dict[str, Any]:
@@ -44,7 +39,32 @@ def to_stored(name: str, value: Any) -> tuple[np.ndarray, str | None]:
     return np.asarray(value, order="C"), kind
 
 
-def from_stored(stored: np.ndarray, kind: str | None, place: Sharding | None) -> Any:
+class TensorReader:
+    """Reads each tensor of an open file once."""
+
+    def __init__(self, file: Any, kinds: dict[str, str]) -> None:
+        self._file = file
+        self._kinds = kinds
+        self.names = set(file.keys())
+        self.read_so_far: dict[str, Any] = {}
+        for name in self.names:
+            _check_width(name, file.get_slice(name).get_dtype(), kinds.get(name))
+
+    def read(self, name: str, place: Sharding | None = None) -> Any:
+        if name not in self.read_so_far:
+            stored = self._file.get_tensor(name)
+            self.read_so_far[name] = _from_stored(stored, self._kinds.get(name), place)
+        return self.read_so_far[name]
+
+    def struct(self, name: str) -> jax.ShapeDtypeStruct:
+        """The shape from the file's header, with a dtype that only tells floats from the rest."""
+        header = self._file.get_slice(name)
+        dtype = jnp.float32 if header.get_dtype().startswith(("F", "BF")) else jnp.int32
+        shape, is_key = header.get_shape(), self._kinds.get(name, "").startswith(_KEY)
+        return jax.ShapeDtypeStruct(shape[:-1] if is_key else shape, dtype)
+
+
+def _from_stored(stored: np.ndarray, kind: str | None, place: Sharding | None) -> Any:
     if kind == "numpy":
         return stored
     if kind == "python":
@@ -56,12 +76,7 @@ def from_stored(stored: np.ndarray, kind: str | None, place: Sharding | None) ->
     return array if kind is None else jax.random.wrap_key_data(array, impl=kind.removeprefix(_KEY))
 
 
-def stored_shape(shape: list[int], kind: str | None) -> tuple[int, ...]:
-    """The shape of the array that a stored tensor becomes."""
-    return tuple(shape[:-1] if kind and kind.startswith(_KEY) else shape)
-
-
-def check_width(name: str, stored_dtype: str, kind: str | None) -> None:
+def _check_width(name: str, stored_dtype: str, kind: str | None) -> None:
     """Refuses a JAX array of a safetensors dtype such as "F64" where JAX has 32 bits."""
     is_cut = jax.dtypes.canonicalize_dtype(np.float64) != np.float64
     if is_cut and kind is None and stored_dtype in ("F64", "I64", "U64"):

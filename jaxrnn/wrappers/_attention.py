@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxrnn._checks import checked_size
 from jaxrnn._context import Context
 from jaxrnn._layout import Layout
 from jaxrnn._masking import zero_skipped
 from jaxrnn._placement import colocate
-from jaxrnn._types import Array, PyTree, promote, shapes_of
-from jaxrnn.cells._builtin import checked_size, lecun_normal
+from jaxrnn._types import Array, PyTree, in_common_dtype, promote, shapes_of
 from jaxrnn.wrappers._base import Wrapper
-from jaxrnn.wrappers._scores import product
+from jaxrnn.wrappers._scores import new_kernel, product
 
 
 class AttentionState(NamedTuple):
@@ -99,7 +99,7 @@ class AttentionWrapper(Wrapper):
             attention_features = checked_size("attention_features", attention_features)
             shape = attention.query_features + attention.memory_features, attention_features
             dtype = getattr(attention, "param_dtype", jnp.float32)
-            kernel = nnx.Param(lecun_normal(rngs.params(), shape, dtype))
+            kernel = new_kernel(rngs, shape, dtype)
         self.attention_features = attention_features
         self.attention_kernel = nnx.data(kernel)
 
@@ -132,12 +132,8 @@ class AttentionWrapper(Wrapper):
                 f"memory_features={self.attention.memory_features}]."
             )
         layout = Layout(values.shape[:-2], values.shape[-2], time_major=False)
-        try:
-            given = layout.checked_lengths(memory_lengths), layout.checked_flags("mask", mask)
-        except ValueError as error:
-            message = str(error).replace("seq_lengths", "memory_lengths")
-            raise ValueError(message.replace("Check time_major, or clip", "Clip")) from None
-        valid = layout.valid_steps(*jax.tree.map(jnp.asarray, given))
+        lengths = layout.checked_lengths(memory_lengths, "memory_lengths")
+        valid = layout.valid_steps(lengths, layout.checked_flags("mask", mask))
         valid = jnp.ones_like(values[..., 0], bool) if valid is None else valid
         values = zero_skipped(valid, values)
         keys = self.attention.keys(values)
@@ -202,8 +198,7 @@ class AttentionWrapper(Wrapper):
 
 
 def _join(left: Array, right: Array) -> Array:
-    dtype = promote(left.dtype, right.dtype)
-    return jnp.concatenate([left.astype(dtype), right.astype(dtype)], -1)
+    return jnp.concatenate(in_common_dtype(left, right), -1)
 
 
 def _masked_softmax(scores: Array, valid: Array) -> Array:

@@ -1,7 +1,6 @@
 """Places a cell on a device or a mesh."""
 
 import dataclasses
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,20 +8,16 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jaxrnn._cached_calls import call_compiled
 from jaxrnn._context import Context
 from jaxrnn._masking import Run
-from jaxrnn._placement import current_sharding, is_staging, move, replicated
+from jaxrnn._placement import as_sharding, current_sharding, is_staging, move, replicated
 from jaxrnn._stateful import Snapshot
 from jaxrnn._types import Array, PyTree
 from jaxrnn.cells._foreign import adapt
 from jaxrnn.wrappers._base import Wrapper
-
-_DEVICE_NAME = re.compile(
-    r"(?:/job:localhost/replica:0/task:0)?/?(?:device:)?(cpu|gpu|cuda|tpu)(?::(\d+))?", re.I
-)
 
 
 class DeviceWrapper(Wrapper):
@@ -158,25 +153,3 @@ def _put(leaf: Array, sharding: Sharding) -> Array:
     if isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes:
         return jax.sharding.reshard(leaf, sharding)
     return lax.with_sharding_constraint(leaf, sharding)
-
-
-def as_sharding(placement: Any) -> Sharding:
-    if isinstance(placement, NamedSharding) or getattr(placement, "num_devices", None) == 1:
-        return placement
-    if isinstance(placement, jax.Device):
-        return make_single_device_sharding(placement)
-    if not isinstance(placement, str):
-        raise TypeError(
-            f"placement must be a jax.Device, a name such as 'gpu:1' or a NamedSharding, not "
-            f"{placement!r}."
-        )
-    present = {
-        f"{device.platform}:{index}": device
-        for backend in (None, "cpu")
-        for index, device in enumerate(jax.local_devices(backend=backend))
-    }
-    match = _DEVICE_NAME.fullmatch(placement.strip())
-    name = match and f"{match[1].lower().replace('cuda', 'gpu')}:{int(match[2] or 0)}"
-    if name not in present:
-        raise ValueError(f"There is no device {placement!r}. Choose from {', '.join(present)}.")
-    return make_single_device_sharding(present[name])

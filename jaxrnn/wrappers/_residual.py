@@ -10,7 +10,7 @@ from flax import nnx
 from jaxrnn._context import Context
 from jaxrnn._masking import Run, fill_skipped, zero_skipped
 from jaxrnn._placement import colocate
-from jaxrnn._types import Array, PyTree, promote, shapes_of
+from jaxrnn._types import PyTree, in_common_dtype, shapes_of
 from jaxrnn.cells._base import step_through
 from jaxrnn.wrappers._base import Wrapper
 
@@ -62,9 +62,4 @@ def _add(inputs: PyTree, outputs: PyTree) -> PyTree:
             f"ResidualWrapper cannot add inputs of shape {shapes_of(inputs)} to outputs of shape "
             f"{shapes_of(outputs)}. Make them agree, or pass residual_fn=."
         )
-
-    def add(x: Array, y: Array) -> Array:
-        dtype = promote(x.dtype, y.dtype)
-        return jnp.add(x.astype(dtype), y.astype(dtype))
-
-    return jax.tree.map(add, inputs, outputs)
+    return jax.tree.map(lambda x, y: jnp.add(*in_common_dtype(x, y)), inputs, outputs)

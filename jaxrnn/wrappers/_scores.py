@@ -8,12 +8,14 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Dtype, PrecisionLike
 
+from jaxrnn._checks import checked_dtype, checked_size
 from jaxrnn._module import Module
-from jaxrnn._types import Array, promote
-from jaxrnn.cells._builtin import checked_size, lecun_normal
+from jaxrnn._types import Array, Shape, in_common_dtype, promote
 
 
 class _Score(Module):
+    memory_kernel: nnx.Param
+
     def __init__(
         self,
         query_features: int,
@@ -24,12 +26,16 @@ class _Score(Module):
     ) -> None:
         self.query_features = checked_size("query_features", query_features)
         self.memory_features = checked_size("memory_features", memory_features)
-        self.dtype = None if dtype is None else jnp.dtype(dtype)
-        self.param_dtype = jnp.dtype(param_dtype)
+        self.dtype = None if dtype is None else checked_dtype("dtype", dtype)
+        self.param_dtype = checked_dtype("param_dtype", param_dtype)
         self.precision = precision
 
-    def _kernel(self, rngs: nnx.Rngs, rows: int, columns: int) -> nnx.Param:
-        return nnx.Param(lecun_normal(rngs.params(), (rows, columns), self.param_dtype))
+    def keys(self, memory: Array) -> Array:
+        return product(self, "...m,mk->...k", memory, self.memory_kernel[...])
+
+
+def new_kernel(rngs: nnx.Rngs, shape: Shape, dtype: Dtype) -> nnx.Param:
+    return nnx.Param(nnx.initializers.lecun_normal()(rngs.params(), shape, dtype))
 
 
 def product(attention: object, subscripts: str, left: Array, right: Array) -> Array:
@@ -67,10 +73,7 @@ class LuongAttention(_Score):
         rngs: nnx.Rngs,
     ) -> None:
         super().__init__(query_features, memory_features, dtype, param_dtype, precision)
-        self.memory_kernel = self._kernel(rngs, memory_features, query_features)
-
-    def keys(self, memory: Array) -> Array:
-        return product(self, "...m,mk->...k", memory, self.memory_kernel[...])
+        self.memory_kernel = new_kernel(rngs, (memory_features, query_features), self.param_dtype)
 
     def __call__(self, query: Array, keys: Array) -> Array:
         return product(self, "...k,...sk->...s", query, keys)
@@ -107,17 +110,16 @@ class BahdanauAttention(_Score):
     ) -> None:
         super().__init__(query_features, memory_features, dtype, param_dtype, precision)
         self.hidden_features = checked_size("hidden_features", hidden_features)
-        self.memory_kernel = self._kernel(rngs, memory_features, hidden_features)
-        self.query_kernel = self._kernel(rngs, query_features, hidden_features)
+        self.memory_kernel = new_kernel(rngs, (memory_features, hidden_features), self.param_dtype)
+        self.query_kernel = new_kernel(rngs, (query_features, hidden_features), self.param_dtype)
         self.bias = nnx.Param(jnp.zeros(hidden_features, self.param_dtype))
-        self.score_kernel = self._kernel(rngs, hidden_features, 1)
+        self.score_kernel = new_kernel(rngs, (hidden_features, 1), self.param_dtype)
 
     def keys(self, memory: Array) -> Array:
-        keys = product(self, "...m,mk->...k", memory, self.memory_kernel[...])
+        keys = super().keys(memory)
         return keys + jnp.broadcast_to(self.bias[...].astype(keys.dtype), keys.shape)
 
     def __call__(self, query: Array, keys: Array) -> Array:
         query = product(self, "...q,qk->...k", query, self.query_kernel[...])
-        dtype = promote(query.dtype, keys.dtype)
-        hidden = jnp.tanh(keys.astype(dtype) + query[..., None, :].astype(dtype))
+        hidden = jnp.tanh(jnp.add(*in_common_dtype(keys, query[..., None, :])))
         return product(self, "...sk,k->...s", hidden, self.score_kernel[...][:, 0])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxrnn
-from tests.support import ENGINES, assert_close, new
+from tests.support import across_engines, assert_close, new
 
 RECORDED = np.load(Path(__file__).parents[1] / "data" / "cudnn_reference.npz")
 
@@ -24,7 +24,7 @@ def direction(kind, suffix):
     return jaxrnn.RNN(cell)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@across_engines
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 def test_matches_cudnn(kind, engine):
     model = jaxrnn.StackedRNN(

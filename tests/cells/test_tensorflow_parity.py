@@ -15,9 +15,9 @@ from tests.support import (
     STEPS,
     assert_close,
     compiled_gradients,
+    loss_weights,
     new,
     normal,
-    random_like,
 )
 
 tf = pytest.importorskip("tensorflow")
@@ -115,7 +115,7 @@ PAIRS = {
 
 def tf_loss(results):
     leaves = tf.nest.flatten(results)
-    weights = random_like([np.zeros(leaf.shape, np.float32) for leaf in leaves], seed=9, scale=1)
+    weights = loss_weights([np.zeros(leaf.shape, np.float32) for leaf in leaves])
     return sum(tf.reduce_sum(a * np.asarray(w)) for a, w in zip(leaves, weights, strict=True))
 
 

@@ -1,8 +1,7 @@
 """What the tests of control flow, attention and decoding share."""
 
-import contextlib
-
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -15,6 +14,12 @@ def drawn(build, seed=0):
     return nnx.merge(graph, random_like(state, seed, scale=0.6))
 
 
+@jax.jit
+def weigh(*trees):
+    """A loss that is the sum of its rows' losses."""
+    return sum(jnp.sin(leaf).sum() for leaf in jax.tree.leaves(trees))
+
+
 def stacked(trees):
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
@@ -25,22 +30,6 @@ def summed(trees):
 
 def row_of(tree, *index):
     return jax.tree.map(lambda leaf: np.asarray(leaf)[index], tree)
-
-
-@contextlib.contextmanager
-def compilations():
-    """A list that gains an entry for each program that is compiled."""
-    seen = []
-
-    def listen(event, _seconds, **_):
-        if event == "/jax/core/compile/backend_compile_duration":
-            seen.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield seen
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def exported(fn, *shapes):

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import jaxrnn
-from tests.control.helpers import compilations, drawn, exported, row_of, stacked, summed
-from tests.support import assert_close, normal
+from tests.control.helpers import drawn, exported, row_of, stacked, summed, weigh
+from tests.support import assert_close, compilations, normal
 
 BATCH, STEPS = 4, 5
 LINEAR = drawn(lambda rngs: nnx.Linear(3, 3, rngs=rngs))
@@ -23,26 +23,19 @@ def step(linear, carry, x):
     return {"h": h, "n": carry["n"] + 1}, (h.sum(), h[:2])
 
 
-def weigh(carry, ys):
-    return jnp.sin(carry["h"]).sum() + sum(jnp.sin(y).sum() for y in jax.tree.leaves(ys))
-
-
 @functools.partial(jax.jit, static_argnums=0)
 def batched(reverse, linear, h, value, count, **flags):
     def loss(linear, h, value):
         init, xs = {"h": h, "n": 0}, {"value": value, "count": count}
         result = jaxrnn.scan(functools.partial(step, linear), init, xs, reverse=reverse, **flags)
-        return weigh(*result), result
+        return weigh(result[0]["h"], result[1]), result
 
     return jax.grad(loss, (0, 1, 2), has_aux=True)(linear, h, value)
 
 
-one_step = jax.jit(lambda linear, carry, v, c, t: step(linear, carry, row_of_time(v, c, t)))
-jitted_weigh = jax.jit(weigh)
-
-
-def row_of_time(value, count, t):
-    return {"value": value[t], "count": count[t]}
+@jax.jit
+def one_step(linear, carry, value, count, t):
+    return step(linear, carry, {"value": value[t], "count": count[t]})
 
 
 def python_loop(reverse, linear, h, value, count, valid, resets):
@@ -55,7 +48,7 @@ def python_loop(reverse, linear, h, value, count, valid, resets):
         for before, t in zip([times[:1], *times], times, strict=False):
             start = carry if segments[before] == segments[t] else init
             carry, ys[t] = one_step(linear, start, value, count, t)
-        return jitted_weigh(carry, ys), (carry, ys)
+        return weigh(carry["h"], ys), (carry, ys)
 
     gradients, (carry, ys) = jax.grad(loss, (0, 1, 2), has_aux=True)(linear, h, value)
     return gradients, (carry, stacked(ys))

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import jaxrnn
-from tests.control.helpers import compilations, exported, stacked, summed
-from tests.support import assert_close, normal
+from tests.control.helpers import exported, stacked, summed
+from tests.support import assert_close, compilations, normal
 
 BATCH, STEPS = 4, 3
 KERNEL = normal(0, 2, 2)

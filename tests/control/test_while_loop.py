@@ -12,8 +12,8 @@ from hypothesis.extra.numpy import arrays
 
 import jaxrnn
 from jaxrnn.control._bounded import _tree_sizes
-from tests.control.helpers import compilations, drawn, exported, row_of, stacked, summed
-from tests.support import assert_close, normal
+from tests.control.helpers import drawn, exported, row_of, stacked, summed, weigh
+from tests.support import assert_close, compilations, normal
 
 BATCH, MAX_STEPS = 4, 11
 LINEAR = drawn(lambda rngs: nnx.Linear(3, 3, rngs=rngs))
@@ -29,11 +29,6 @@ def body(linear, carry):
     h, fuel = carry
     h = jnp.tanh(linear(h) / jnp.sqrt(fuel - 0.5))
     return (h, fuel - 1), h[:2]
-
-
-@jax.jit
-def weigh(h, outputs):
-    return jnp.sin(h).sum() + sum(jnp.sin(y).sum() for y in jax.tree.leaves(outputs))
 
 
 def loss(linear, h, fuel):

@@ -8,21 +8,24 @@ import jaxrnn
 from tests.control.helpers import drawn, row_of
 from tests.support import normal
 
-VOCABULARY, END, BATCH = 3, 1, 4
+VOCABULARY, END, BATCH, STEPS = 3, 1, 4, 9
 START = np.int32([0, 2, 2, 0])
 
 
-def parts_around(build_cell, features=5, seed=0):
-    """The arguments `cell`, `embed` and `project`, for a cell with 2 input features."""
+def parts_around(build_cell, seed=0):
+    """The arguments `cell`, `embed` and `project`, for a cell with 2 inputs and 5 outputs."""
 
     def build(rngs):
         embed, project = (
             nnx.Embed(VOCABULARY, 2, rngs=rngs),
-            nnx.Linear(features, VOCABULARY, rngs=rngs),
+            nnx.Linear(5, VOCABULARY, rngs=rngs),
         )
         return {"cell": build_cell(rngs), "embed": embed, "project": project}
 
     return drawn(build, seed)
+
+
+GRU = parts_around(lambda rngs: jaxrnn.GRUCell(2, 5, rngs=rngs))
 
 
 def attending(rngs):

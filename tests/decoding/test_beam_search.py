@@ -11,19 +11,18 @@ from tests.control.helpers import row_of, stacked
 from tests.decoding.helpers import (
     BATCH,
     END,
+    GRU,
     START,
+    STEPS,
     as_decoded,
-    parts_around,
     problem,
     python_beam_search,
     rescored,
 )
 from tests.support import assert_close
 
-STEPS = 9
 PENALTIES = st.sampled_from([0.0, 0.6, 3.0, -1.0])
 search = functools.partial(jaxrnn.beam_search, end_token=END, max_steps=STEPS)
-GRU = parts_around(lambda rngs: jaxrnn.GRUCell(2, 5, rngs=rngs))
 
 
 @given(st.integers(0, 99), PENALTIES)

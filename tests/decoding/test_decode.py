@@ -1,14 +1,18 @@
+import itertools
+
 import jax
 import numpy as np
 import pytest
 from flax import nnx
 
 import jaxrnn
-from tests.control.helpers import compilations, exported, stacked
+from tests.control.helpers import exported, stacked
 from tests.decoding.helpers import (
     BATCH,
     END,
+    GRU,
     START,
+    STEPS,
     as_decoded,
     attending,
     parts_around,
@@ -16,11 +20,9 @@ from tests.decoding.helpers import (
     python_beam_search,
     rescored,
 )
-from tests.support import assert_close
+from tests.support import assert_close, compilations
 
-STEPS = 9
 USUAL = {"carry": None, "start_tokens": START, "end_token": END, "max_steps": STEPS}
-GRU = parts_around(lambda rngs: jaxrnn.GRUCell(2, 5, rngs=rngs))
 
 
 def test_greedy_equals_a_python_loop():
@@ -121,6 +123,37 @@ def test_any_carry_and_own_state_and_an_early_stop(options):
     assert decoded.lengths.ravel().tolist() == [3, 2, 2, 3]
     assert decoded.carry["sum"].ravel().tolist() == [7, 6, 6, 7]
     assert int(cell.calls[...]) == int(decoded.carry["time"]) == 3
+
+
+class Countdown(nnx.Module):
+    """Forces a row's tokens, and is NaN on a further step or on the end token's embedding."""
+
+    num_feature_axes = 1
+
+    def __call__(self, carry, x):
+        left = carry["left"]
+        forced = 2.0 * jax.nn.one_hot(jax.numpy.where(left > 1, 2, END), 3)
+        logits = forced + x * jax.numpy.sqrt(left - 0.5)[..., None]
+        return {"left": left - 1, "time": carry["time"] + 1}, logits
+
+
+@pytest.mark.parametrize("options", [{}, {"beam_width": 1}])
+def test_steps_past_the_end_reach_no_gradient_and_no_shared_leaf(options):
+    search, left = jaxrnn.beam_search if options else jaxrnn.decode, np.float32([1, 3, 2, 1])
+    table = np.float32([[0, 0, 0], [np.nan] * 3, [0, 0, 0]])
+
+    def total(table):
+        given = USUAL | options | {"carry": {"left": left, "time": 0}}
+        decoded = search(Countdown(), **given, embed=lambda t: table[t], project=lambda y: y)
+        return decoded.log_probs.sum(), decoded.carry["time"]
+
+    expected = np.zeros((3, 3))
+    for start, steps in zip(START, left.astype(int), strict=True):
+        tokens = [start, *[2] * (steps - 1), END]
+        for t, (fed, chosen) in enumerate(itertools.pairwise(tokens)):
+            odds = np.exp(2 * np.eye(3)[chosen])
+            expected[fed] += np.sqrt(steps - t - 0.5) * (np.eye(3)[chosen] - odds / odds.sum())
+    assert_close(jax.jit(jax.grad(total, has_aux=True))(table), (expected, 3))
 
 
 @pytest.mark.parametrize("as_function", [False, True])

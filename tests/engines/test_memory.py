@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 import jaxrnn
-from tests.sequences.test_layers import RESETS
-from tests.sequences.test_masks import HOLES, INPUTS, across_engines, poisoned
+from tests.sequences.batch import HOLES, INPUTS, RESETS, poisoned
 from tests.support import (
     FEATURES,
     HIDDEN,
+    across_engines,
     assert_close,
     compiled_gradients,
     make,

@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 import jaxrnn
 from jaxrnn.engines import _scan, _schedule
 from tests import oracle
-from tests.support import FEATURES, assert_close, make, normal, random_carry, results_and_gradients
+from tests.support import FEATURES, assert_close, make, normal, random_carry, run_with_gradients
 
 BATCH, STEPS = 9, 19
 INPUTS = normal(0, BATCH, STEPS, FEATURES)
+differentiate = jax.jit(run_with_gradients, static_argnames=("reverse", "unroll"))
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -24,15 +25,6 @@ def small_chunks():
         patch.setattr(_schedule, "_size_near", lambda _, steps: min(4, steps))
         patch.setattr(_scan, "_FEWEST_SORTED_MULTIPLICATIONS", 0)
         yield
-
-
-@functools.partial(jax.jit, static_argnames=("reverse", "unroll"))
-def differentiate(cell, inputs, carry, mask=None, resets=None, *, reverse, unroll=None):
-    def run(cell, inputs, carry):
-        steps = {"mask": mask, "resets": resets, "reverse": reverse, "keep_order": True}
-        return jaxrnn.dynamic_rnn(cell, inputs, initial_carry=carry, unroll=unroll, **steps)
-
-    return results_and_gradients(run, cell, inputs, carry)
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxrnn
-from tests.decoding.helpers import END, attending, parts_around
+from tests.decoding.helpers import END, GRU, attending, parts_around
+from tests.multi_device.helpers import data_mesh, placed
 from tests.support import assert_close, normal
 
 # With two rows to a shard, one shard never starts and each takes other branches.
@@ -61,23 +62,21 @@ def on_one_device(fn):
 @pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
 def test_a_sharded_batch_equals_one_device(fn, mode):
     expected, weights = on_one_device(fn), jax.device_get(CASES[fn])
-    mesh = jax.make_mesh((4,), ("rows",), (AxisType.Auto if mode == "auto" else AxisType.Explicit,))
+    mesh = data_mesh(AxisType.Auto if mode == "auto" else AxisType.Explicit)
     if mode == "shard_map":
-        fn = jax.shard_map(fn, mesh=mesh, in_specs=(P(), P("rows"), P("rows")), out_specs=P("rows"))
+        fn = jax.shard_map(fn, mesh=mesh, in_specs=(P(), P("data"), P("data")), out_specs=P("data"))
     with jax.set_mesh(mesh):
-        assert_close(
-            run(fn, weights, *jax.device_put(DATA, NamedSharding(mesh, P("rows")))), expected
-        )
+        assert_close(run(fn, weights, *placed(DATA, mesh, P("data"))), expected)
 
 
 def test_shards_draw_different_tokens():
-    parts = jax.device_get(parts_around(lambda rngs: jaxrnn.GRUCell(2, 5, rngs=rngs)))
+    parts = jax.device_get(GRU)
     options = {"end_token": None, "max_steps": 30, "sample": jaxrnn.Sampler(9.0)}
 
     @jax.shard_map(
-        mesh=jax.make_mesh((4,), ("rows",), (AxisType.Auto,)),
-        in_specs=P("rows"),
-        out_specs=P("rows"),
+        mesh=data_mesh(AxisType.Auto),
+        in_specs=P("data"),
+        out_specs=P("data"),
     )
     def sample(start):
         return jaxrnn.decode(

@@ -7,13 +7,9 @@ from jax.sharding import PartitionSpec as P
 
 import jaxrnn
 from jaxrnn import DeviceWrapper
-from tests.sequences.test_layers import RESETS
-from tests.sequences.test_masks import INPUTS, LENGTHS
+from tests.multi_device.helpers import data_mesh, device_ids
+from tests.sequences.batch import INPUTS, LENGTHS, RESETS
 from tests.support import HIDDEN, assert_close, make, results_and_gradients
-
-
-def device_ids(tree):
-    return [sorted(d.id for d in leaf.devices()) for leaf in jax.tree.leaves(tree)]
 
 
 def unplaced(cell, _):
@@ -98,7 +94,7 @@ def test_sharding(transform, axis_type, engine):
         return jaxrnn.dynamic_rnn(cell, inputs, seq_lengths=LENGTHS, engine=engine)
 
     expected = results_and_gradients(run, make("lstm"), INPUTS)
-    mesh = jax.make_mesh((4,), ("data",), (axis_type,))
+    mesh = data_mesh(axis_type)
     cell = DeviceWrapper(make("lstm"), NamedSharding(mesh, P("data")))
     with jax.set_mesh(mesh):
         found = transform(lambda *a: results_and_gradients(run, *a))(cell, jnp.asarray(INPUTS))

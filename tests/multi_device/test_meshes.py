@@ -3,17 +3,15 @@ import functools
 import jax
 import pytest
 from flax import nnx
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxrnn
 from tests.multi_device import training
+from tests.multi_device.helpers import KINDS, data_mesh, placed
+from tests.sequences.batch import HOLES, INPUTS, RESETS
 from tests.sequences.cells import Singular
-from tests.sequences.test_layers import RESETS
-from tests.sequences.test_masks import HOLES, INPUTS, across_engines
-from tests.support import FEATURES, assert_close, make, new, results_and_gradients
-
-KINDS = {"auto": AxisType.Auto, "explicit": AxisType.Explicit, "shard_map": AxisType.Auto}
+from tests.support import FEATURES, across_engines, assert_close, make, new, results_and_gradients
 
 
 @functools.cache
@@ -21,14 +19,10 @@ def trained_on_one_device():
     return training.train(training.loss, training.new_model(), training.DATA)[0]
 
 
-def placed(tree, mesh, spec):
-    return jax.device_put(tree, NamedSharding(mesh, spec))
-
-
 @pytest.mark.parametrize("options", [{}, {"engine": "reference"}, {"remat": True}], ids=str)
 @pytest.mark.parametrize("kind", KINDS)
 def test_data_parallel_training_matches_one_device(kind, options):
-    mesh = jax.make_mesh((4,), ("data",), (KINDS[kind],))
+    mesh = data_mesh(KINDS[kind])
     model, loss = (
         placed(training.new_model(), mesh, P()),
         functools.partial(training.loss, **options),
@@ -60,7 +54,7 @@ def test_default_carry_with_masks_resets_and_reversal(build, kind):
 
     data, mesh = (
         (INPUTS, HOLES, RESETS),
-        jax.make_mesh((4,), ("data",), (KINDS[kind],)),
+        data_mesh(KINDS[kind]),
     )
     expected, cell = differentiate(run, build(), *data), placed(build(), mesh, P())
     if kind == "shard_map":
@@ -76,7 +70,7 @@ def test_default_carry_with_masks_resets_and_reversal(build, kind):
 def test_sharded_inputs_without_a_mesh_in_context(axis_type):
     layer, inputs = (
         jaxrnn.RNN(make("lstm")),
-        placed(INPUTS, jax.make_mesh((4,), ("data",), (axis_type,)), P("data")),
+        placed(INPUTS, data_mesh(axis_type), P("data")),
     )
     outputs = layer(inputs, mask=HOLES)
     assert_close(outputs, layer(INPUTS, mask=HOLES))

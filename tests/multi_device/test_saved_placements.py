@@ -7,20 +7,13 @@ from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 import jaxrnn
-from tests.persistence.helpers import (
-    assert_identical,
-    edit_config,
-    gru,
-    randomized,
-    sequences,
-    through_file,
-)
-
-pytestmark = pytest.mark.skipif(jax.device_count("cpu") < 4, reason="needs four host devices")
+from tests.multi_device.helpers import device_ids
+from tests.persistence.helpers import assert_identical, edit_config, gru, sequences, through_file
+from tests.support import randomized
 
 
 def devices_of(module):
-    return {device.id for leaf in jax.tree.leaves(nnx.state(module)) for device in leaf.devices()}
+    return set().union(*device_ids(nnx.state(module)))
 
 
 def test_each_layer_returns_to_its_device_and_the_innermost_placement_wins():

@@ -5,16 +5,18 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from flax import nnx
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
 import jaxrnn
+from tests.support import normal
 
 
 def cheap_normal(key, shape, dtype=jnp.float32):
     """An initialiser that compiles nothing."""
-    return jnp.asarray(np.random.default_rng(0).normal(0, 0.4, shape), dtype)
+    return jnp.asarray(0.4 * normal(0, *shape), dtype)
 
 
 CHEAP = {"kernel_init": cheap_normal, "recurrent_kernel_init": cheap_normal}
@@ -24,19 +26,8 @@ def gru(in_features=3, hidden_features=5, **options):
     return jaxrnn.GRUCell(in_features, hidden_features, rngs=nnx.Rngs(0), **(CHEAP | options))
 
 
-def randomized(module, seed=0):
-    """Gives every parameter, biases included, values of its own."""
-    generator = np.random.default_rng(seed)
-    for _, node in nnx.iter_graph(module):
-        if isinstance(node, nnx.Param):
-            old = node.get_value()
-            values = generator.normal(0, 0.4, old.shape).astype(old.dtype)
-            node.set_value(jax.device_put(values, old.sharding if old.committed else None))
-    return module
-
-
 def sequences(features=3):
-    return np.random.default_rng(1).normal(size=(2, 4, features)).astype(np.float32)
+    return normal(1, 2, 4, features)
 
 
 def through_file(module, **options):
@@ -51,6 +42,9 @@ def through_config(module):
     return rebuilt
 
 
+both_ways = pytest.mark.parametrize("round_trip", [through_config, through_file])
+
+
 def assert_identical(actual, expected):
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
@@ -62,8 +56,12 @@ def contents(path):
         return file.get_tensors(), file.metadata()
 
 
-def edit_config(path, edit):
+def set_metadata(path, **entries):
     tensors, metadata = contents(path)
-    config = json.loads(metadata["jaxrnn_config"])
+    save_file(tensors, path, metadata | entries)
+
+
+def edit_config(path, edit):
+    config = json.loads(contents(path)[1]["jaxrnn_config"])
     edit(config)
-    save_file(tensors, path, metadata | {"jaxrnn_config": json.dumps(config)})
+    set_metadata(path, jaxrnn_config=json.dumps(config))

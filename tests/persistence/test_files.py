@@ -13,7 +13,8 @@ from flax import nnx
 from safetensors.numpy import save_file
 
 import jaxrnn
-from tests.persistence.helpers import assert_identical, contents, edit_config, gru, randomized
+from tests.persistence.helpers import assert_identical, contents, edit_config, gru, set_metadata
+from tests.support import randomized
 
 
 @pytest.fixture
@@ -60,16 +61,14 @@ def test_foreign_files_are_refused(saved):
 
 
 def test_a_newer_version_is_refused(saved):
-    tensors, metadata = contents(saved)
-    save_file(tensors, saved, metadata | {"jaxrnn_format_version": "2"})
+    set_metadata(saved, jaxrnn_format_version="2")
     with pytest.raises(ValueError, match=r"version '2'.*Upgrade jaxrnn"):
         jaxrnn.load(saved)
 
 
 @pytest.mark.parametrize("text", ["", "{", "3", '{"class": 3, "options": {}}', "[" * 100_000])
 def test_a_damaged_config_is_refused(saved, text):
-    tensors, metadata = contents(saved)
-    save_file(tensors, saved, metadata | {"jaxrnn_config": text})
+    set_metadata(saved, jaxrnn_config=text)
     with pytest.raises(ValueError, match=r"Cannot load .*layer\.safetensors"):
         jaxrnn.load(saved)
 

@@ -11,18 +11,19 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import jaxrnn
+from jaxrnn.persistence._registry import name_of
 from tests.persistence.helpers import (
     CHEAP,
     assert_identical,
+    both_ways,
     gru,
-    randomized,
     sequences,
     through_config,
     through_file,
 )
+from tests.support import randomized
 
 WIDTH = 4
-both_ways = pytest.mark.parametrize("round_trip", [through_config, through_file])
 
 
 @jaxrnn.register(name="tests.mean_of_two")
@@ -102,7 +103,10 @@ def program_and_weights(layer):
 @settings(max_examples=8, phases=[Phase.generate])
 @given(nested_layers)
 def test_any_nesting_survives_both_round_trips(layer):
-    program, weights = program_and_weights(randomized(layer))
+    for _, module in nnx.iter_modules(randomized(layer)):
+        if isinstance(module, jaxrnn.DeviceWrapper):
+            module.place_parameters()
+    program, weights = program_and_weights(layer)
     for round_trip in (through_config, through_file):
         new_program, new_weights = program_and_weights(round_trip(layer))
         assert new_program == program
@@ -267,9 +271,18 @@ def test_attention_survives(round_trip, name):
     rngs = nnx.Rngs(0)
     sizes = (5, 3) if name == "LuongAttention" else (5, 3, 6)
     attention = getattr(jaxrnn, name)(*sizes, rngs=rngs)
-    cell = randomized(jaxrnn.AttentionWrapper(gru(5), attention, attention_features=2, rngs=rngs))
+    options = {"attention_features": 2, "return_alignments": True, "memory_name": "text"}
+    cell = randomized(jaxrnn.AttentionWrapper(gru(5), attention, rngs=rngs, **options))
 
     def run(cell):
         return jaxrnn.RNN(cell)(sequences(), constants=cell.prepare(sequences(), [4, 2]))
 
-    assert_identical(run(round_trip(cell)), run(cell))
+    rebuilt = round_trip(cell)
+    assert {name: getattr(rebuilt, name) for name in options} == options
+    assert_identical(run(rebuilt), run(cell))
+
+
+def test_every_public_class_is_registered():
+    for name in jaxrnn.__all__:
+        if isinstance(kind := getattr(jaxrnn, name), type):
+            assert name_of(kind) == f"jaxrnn.{name}"

@@ -16,15 +16,14 @@ import jaxrnn
 from tests.persistence.helpers import (
     CHEAP,
     assert_identical,
+    both_ways,
     cheap_normal,
     gru,
-    randomized,
     sequences,
     through_config,
     through_file,
 )
-
-both_ways = pytest.mark.parametrize("round_trip", [through_config, through_file])
+from tests.support import randomized
 
 
 def linear(in_features, out_features):

@@ -1,9 +1,11 @@
-"""Cells as users write them."""
+"""Cells and layers as users write them."""
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from tests.support import FEATURES, HIDDEN, normal
+import jaxrnn
+from tests.support import FEATURES, HIDDEN, make, normal
 
 
 class Singular(nnx.Module):
@@ -66,3 +68,27 @@ class Stateful(nnx.Module):
     def __call__(self, carry, inputs):
         self.calls[...] += 1
         return carry + inputs, self.dropout(inputs)
+
+
+class Echo(nnx.Module):
+    """Outputs its inputs, and its carry as it was read."""
+
+    num_feature_axes = 1
+
+    def initialize_carry(self, input_shape, rngs=None):
+        return jnp.ones(
+            jax.tree.leaves(input_shape)[0].shape if isinstance(input_shape, dict) else input_shape
+        )
+
+    def __call__(self, carry, inputs):
+        return jnp.ones_like(carry), {"inputs": inputs, "carry": carry}
+
+
+class Identity(Echo):
+    def __call__(self, carry, inputs):
+        return carry, inputs
+
+
+def both_ways(in_features=FEATURES, **options):
+    cells = make("lstm", in_features), make("gru", in_features, seed=1)
+    return jaxrnn.Bidirectional(*map(jaxrnn.RNN, cells), **options)

@@ -8,11 +8,12 @@ import pytest
 
 import jaxrnn
 from tests import oracle
-from tests.sequences.test_masks import INPUTS, LENGTHS, WITHIN, across_engines
+from tests.sequences.batch import INPUTS, LENGTHS, WITHIN
 from tests.support import (
     CELLS,
     FEATURES,
     HIDDEN,
+    across_engines,
     assert_close,
     make,
     random_carry,

@@ -7,25 +7,20 @@ from flax import nnx
 
 import jaxrnn
 from tests import oracle
-from tests.sequences.test_masks import HOLES, INPUTS, LENGTHS, WITHIN, across_engines, poisoned
+from tests.sequences.batch import HOLES, INPUTS, LENGTHS, RESETS, WITHIN, poisoned
+from tests.sequences.cells import both_ways
 from tests.support import (
     BATCH,
     FEATURES,
     HIDDEN,
     STEPS,
+    across_engines,
     assert_close,
     make,
     new,
     random_like,
     results_and_gradients,
 )
-
-RESETS = np.eye(BATCH, STEPS, 3, bool)
-
-
-def both_ways(in_features=FEATURES, **options):
-    cells = make("lstm", in_features), make("gru", in_features, seed=1)
-    return jaxrnn.Bidirectional(*map(jaxrnn.RNN, cells), **options)
 
 
 def oracle_both_ways(layer, inputs, carry, mask=None, resets=None):

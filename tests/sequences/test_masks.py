@@ -12,41 +12,26 @@ from hypothesis.extra.numpy import arrays
 
 import jaxrnn
 from tests import oracle
+from tests.sequences.batch import HOLES, INPUTS, LENGTHS, WITHIN, poisoned
 from tests.sequences.cells import Singular
 from tests.support import (
     BATCH,
     CELLS,
-    ENGINES,
     FEATURES,
     HIDDEN,
     STEPS,
+    across_engines,
     assert_close,
     make,
     new,
     normal,
     random_carry,
     results_and_gradients,
+    run_with_gradients,
 )
 
-INPUTS, LENGTHS = normal(0, BATCH, STEPS, FEATURES), np.array([7, 3, 0, 5])
-WITHIN = np.arange(STEPS) < LENGTHS[:, None]
-HOLES = np.array([[0, 0, 1, 1, 0, 1, 1], [1, 0, 1, 0, 0, 1, 0], [0] * 7, [1] * 7], bool)
 FLAGS = arrays(bool, (BATCH, STEPS))
-across_engines = pytest.mark.parametrize("engine", ENGINES)
-
-
-def poisoned(inputs, mask):
-    poison = np.resize(np.array([np.nan, np.inf, -np.inf, 1e30], np.float32), inputs.shape)
-    return np.where(mask[..., None], inputs, poison)
-
-
-@functools.partial(jax.jit, static_argnames=("engine", "reverse"))
-def differentiate(cell, inputs, carry, mask, resets, *, engine, reverse):
-    def run(cell, inputs, carry):
-        steps = {"mask": mask, "resets": resets, "reverse": reverse, "keep_order": True}
-        return jaxrnn.dynamic_rnn(cell, inputs, initial_carry=carry, engine=engine, **steps)
-
-    return results_and_gradients(run, cell, inputs, carry)
+differentiate = jax.jit(run_with_gradients, static_argnames=("engine", "reverse"))
 
 
 @across_engines

@@ -7,15 +7,9 @@ import pytest
 
 import jaxrnn
 from tests import oracle
+from tests.sequences.batch import HOLES, INPUTS, LENGTHS, TREE
 from tests.sequences.cells import Attending, Counting, Stateful
-from tests.sequences.test_masks import HOLES, INPUTS, LENGTHS, across_engines
-from tests.support import BATCH, FEATURES, HIDDEN, STEPS, assert_close, make, normal
-
-TREE = {
-    "x": INPUTS,
-    "id": np.arange(BATCH * STEPS, dtype=np.int32).reshape(BATCH, STEPS) % 3,
-    "image": normal(1, BATCH, STEPS, 2, 2),
-}
+from tests.support import BATCH, FEATURES, HIDDEN, STEPS, across_engines, assert_close, make, normal
 
 
 def counted(mask):

@@ -9,9 +9,19 @@ import pytest
 from jax import export
 
 import jaxrnn
-from tests.sequences.test_layers import RESETS, both_ways
-from tests.sequences.test_masks import HOLES, INPUTS, LENGTHS
-from tests.support import FEATURES, HIDDEN, assert_close, make, normal, random_like, weighted_sum
+from tests.sequences.batch import HOLES, INPUTS, LENGTHS, RESETS
+from tests.sequences.cells import both_ways
+from tests.support import (
+    FEATURES,
+    HIDDEN,
+    across_engines,
+    assert_close,
+    compilations,
+    make,
+    normal,
+    random_like,
+    weighted_sum,
+)
 
 
 def loss(options, cell, inputs, lengths=LENGTHS):
@@ -134,31 +144,19 @@ def test_one_step_lowers_for_accelerators():
     assert_close(exported.call(carry, INPUTS[:, 0]), cell(carry, INPUTS[:, 0]))
 
 
-@pytest.fixture
-def compilations():
-    events = []
-
-    def listen(event, *_, **__):
-        events.extend([event] if event.endswith("backend_compile_duration") else [])
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield events
-    jax.monitoring.unregister_event_duration_listener(listen)
-
-
-def test_second_unjitted_call_with_new_lengths_compiles_nothing(compilations):
+def test_second_unjitted_call_with_new_lengths_compiles_nothing():
     def train(model, lengths):
         return weighted_sum(model(INPUTS[:, :6], seq_lengths=lengths, rngs=jax.random.key(0)))
 
     for fn in (train, jax.grad(train)):
-        fn(wrapped_model(), [6, 2, 1, 0])
-        assert compilations
-        compilations.clear()
-        fn(wrapped_model(), [1, 2, 3, 4])
-        assert not compilations
+        with compilations() as first:
+            fn(wrapped_model(), [6, 2, 1, 0])
+        with compilations() as second:
+            fn(wrapped_model(), [1, 2, 3, 4])
+        assert first and not second
 
 
-@pytest.mark.parametrize("engine", ["scan", "reference"])
+@across_engines
 @pytest.mark.parametrize("unroll", [True, 3])
 def test_unrolling(unroll, engine):
     cell = make("lstm")

@@ -140,18 +140,10 @@ def test_sixteen_bit_compute_keeps_a_wide_carry():
     assert {leaf.dtype.name for leaf in carry} == {"float32"}
 
 
-@pytest.mark.parametrize("score", SCORES)
-def test_survives_save_and_load(score, tmp_path):
-    cell = wrapper(score, 9, return_alignments=True, memory_name="text")
-    jaxrnn.save(cell, tmp_path / "cell.safetensors")
-    loaded = jaxrnn.load(tmp_path / "cell.safetensors")
-    assert loaded.get_config() == cell.get_config()
-    assert_close(nnx.state(loaded), nnx.state(cell), 0)
-
-
 @pytest.mark.parametrize(
     ("call", "message"),
     [
+        (lambda _: SCORES["luong"](dtype=jnp.int32, rngs=nnx.Rngs(0)), "floating-point"),
         (lambda cell: cell.prepare(VALUES[..., :2]), "memory_features=6"),
         (lambda cell: cell.prepare(VALUES, [1, 2, 3, 8]), "memory_lengths holds 8"),
         (lambda cell: cell.prepare(VALUES, [1]), r"memory_lengths has shape \(1,\)"),

@@ -11,14 +11,13 @@ from hypothesis import strategies as st
 
 import jaxrnn
 from jaxrnn import DropoutWrapper, MultiRNNCell, ResidualWrapper
-from tests.sequences.cells import Counting
-from tests.sequences.test_layers import RESETS
-from tests.sequences.test_masks import HOLES, across_engines, poisoned
-from tests.sequences.test_pytrees import TREE
+from tests.sequences.batch import HOLES, RESETS, TREE, poisoned
+from tests.sequences.cells import Counting, Echo, Identity
 from tests.support import (
     BATCH,
     HIDDEN,
     STEPS,
+    across_engines,
     assert_close,
     compiled_gradients,
     make,
@@ -28,20 +27,6 @@ from tests.support import (
 )
 
 KEY, INPUTS = jax.random.key(0), normal(0, BATCH, STEPS, HIDDEN)
-
-
-class Echo(nnx.Module):
-    """Outputs its inputs, and its carry as it was read."""
-
-    num_feature_axes = 1
-
-    def initialize_carry(self, input_shape, rngs=None):
-        return jnp.ones(
-            jax.tree.leaves(input_shape)[0].shape if isinstance(input_shape, dict) else input_shape
-        )
-
-    def __call__(self, carry, inputs):
-        return jnp.ones_like(carry), {"inputs": inputs, "carry": carry}
 
 
 def masks(rate=0.5, key=KEY, shape=(64, 40, 64), **options):
@@ -83,11 +68,6 @@ def test_masks_differ_by_leaf_row_feature_and_key(variational):
     assert_independent(drawn[..., 1:], drawn[..., :-1])
     for a, b in itertools.combinations(drawn, 2):
         assert_independent(a, b)
-
-
-class Identity(Echo):
-    def __call__(self, carry, inputs):
-        return carry, inputs
 
 
 def test_masks_differ_by_layer_and_direction_even_in_a_shared_cell():

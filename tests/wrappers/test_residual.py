@@ -5,9 +5,16 @@ from flax import nnx
 
 import jaxrnn
 from tests import oracle
-from tests.sequences.test_masks import HOLES, INPUTS, across_engines, poisoned
-from tests.support import FEATURES, assert_close, compiled_gradients, make, random_carry
-from tests.wrappers.test_dropout import Echo, Identity
+from tests.sequences.batch import HOLES, INPUTS, poisoned
+from tests.sequences.cells import Echo, Identity
+from tests.support import (
+    FEATURES,
+    across_engines,
+    assert_close,
+    compiled_gradients,
+    make,
+    random_carry,
+)
 
 
 def singular(inputs, outputs):
