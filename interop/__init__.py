@@ -10,8 +10,8 @@ from interop._errors import InteropError, MissingExtraError, UnrecordedError, Un
 
 if TYPE_CHECKING:
     from interop._export import export, to_cudnn, to_keras, to_torch
-    from interop._in_memory import from_cudnn, from_flax, from_torch
-    from interop._load import from_keras, load
+    from interop._in_memory import from_cudnn, from_flax, from_keras, from_torch
+    from interop._load import load
     from interop.model import Model
     from interop.verification import verify
 
@@ -20,7 +20,7 @@ _HOMES = {
     "export": "interop._export",
     "from_cudnn": "interop._in_memory",
     "from_flax": "interop._in_memory",
-    "from_keras": "interop._load",
+    "from_keras": "interop._in_memory",
     "from_torch": "interop._in_memory",
     "load": "interop._load",
     "to_cudnn": "interop._export",

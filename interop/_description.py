@@ -14,6 +14,13 @@ import numpy as np
 Kind = Literal["simple", "lstm", "gru"]
 Merge = Literal["concat", "sum", "mul", "average", "pair"]
 
+# `jaxrnn.activations.NAMES`, for the readers, which do not import JAX. A test keeps them equal.
+ACTIVATIONS = (
+    *("linear", "tanh", "sigmoid", "hard_sigmoid_keras2", "hard_sigmoid_keras3", "hard_tanh"),
+    *("relu", "relu6", "leaky_relu", "elu", "selu", "gelu", "silu", "mish", "softplus"),
+    *("softsign", "exponential", "softmax", "log_softmax"),
+)
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Cell:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from interop._errors import InteropError
+from interop._files import is_pattern
 
 Format = Literal["jaxrnn", "keras3", "keras2", "saved_model", "tf1", "torch"]
 
@@ -26,8 +27,13 @@ _SUFFIXES: dict[Format, tuple[str, ...]] = {
     "tf1": (".ckpt",),
     "torch": (".pt", ".pth", ".safetensors"),
 }
-_SAVED_MODEL_ENTRIES = {"saved_model.pb", "keras_metadata.pb", "fingerprint.pb", "variables"}
-_SAVED_MODEL_ENTRIES |= {"assets"}
+_SAVED_MODEL_ENTRIES = {
+    "saved_model.pb",
+    "keras_metadata.pb",
+    "fingerprint.pb",
+    "variables",
+    "assets",
+}
 
 
 def choose_format(path: Path, format: str | None) -> Format:
@@ -57,7 +63,7 @@ def check_destination(path: Path, format: Format, *, overwrite: bool) -> None:
     """Refuses, before any work is done, a path that cannot or must not be written."""
     if not path.absolute().parent.is_dir():
         raise InteropError(f"There is no folder {path.parent} for {path.name}. Create it first.")
-    if format in ("saved_model", "tf1") and set("*?[") & set(str(path.absolute())):
+    if format in ("saved_model", "tf1") and is_pattern(path.absolute()):
         raise InteropError(
             f"TensorFlow would take {path.absolute()} for a pattern and could not open it. "
             "Choose a path without *, ? and [."
@@ -71,13 +77,13 @@ def check_destination(path: Path, format: Format, *, overwrite: bool) -> None:
             )
     elif path.exists() and format == "saved_model":
         raise InteropError(f"{path} is a file, and a SavedModel is a folder. Choose another name.")
-    if not overwrite and (taken := existing(path, format)):
+    if not overwrite and (taken := _existing(path, format)):
         raise InteropError(
             f"{taken[0]} exists. Choose another name, or replace it with --force (overwrite=True)."
         )
 
 
-def existing(path: Path, format: Format) -> list[Path]:
+def _existing(path: Path, format: Format) -> list[Path]:
     """What writing to `path` would replace."""
     if format == "saved_model" and path.is_dir():
         return [path] if any(path.iterdir()) else []

@@ -2,35 +2,39 @@
 
 from __future__ import annotations
 
-import gc
 import os
-import shutil
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from safetensors import safe_open
 
-import jaxrnn
 from interop._description import Layer
 from interop._destinations import TITLES, Format, check_destination, choose_format
-from interop._errors import InteropError, UnsupportedError
-from interop._extras import require
-from interop._quiet import in_brief, quietly
-from interop._source import Description
-from interop.describe import Subject, as_layer, describe_layer, inference_copy, subject_of
-from interop.describe._layers import check_module
-from interop.writers import saved_model, tf1, torch
-from interop.writers._checks import check_layers, check_whole, keras_target
-from interop.writers.keras import build_model
+from interop._errors import InteropError, UnsupportedError, in_brief
+from interop._quiet import quietly
+from interop.describe import (
+    as_layer,
+    check_module,
+    describe_layer,
+    inference_copy,
+    subject_of,
+)
+from interop.writers import torch
+from interop.writers._checks import check_layers, check_whole
+from interop.writers._formats import (
+    build_keras,
+    write_jaxrnn,
+    write_keras,
+    write_saved_model,
+    write_tf1,
+    write_torch,
+)
+from interop.writers.cudnn import cudnn_buffer
+from interop.writers.keras import keras_target
 from jaxrnn.persistence import atomic_path
-from jaxrnn.persistence._tensors import named_arrays, to_stored
-
-_LARGE_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -95,14 +99,14 @@ def export(
     check_destination(path, chosen, overwrite=overwrite)
     with quietly(), atomic_path(path, replace_folder=True) as staged:
         if chosen == "jaxrnn":
-            return Export(path, chosen, *_write_jaxrnn(module, staged))
+            return Export(path, chosen, *write_jaxrnn(module, staged))
         subject = subject_of(module, example, lengths, optional_lengths=chosen == "saved_model")
         writers: dict[Format, Callable[[], tuple[str, float]]] = {
-            "keras3": lambda: _write_keras(subject, staged, 3),
-            "keras2": lambda: _write_keras(subject, staged, 2),
-            "saved_model": lambda: _write_saved_model(subject, staged),
-            "tf1": lambda: _write_tf1(subject, staged, lstm_scope),
-            "torch": lambda: _write_torch(subject, staged),
+            "keras3": lambda: write_keras(subject, staged, 3),
+            "keras2": lambda: write_keras(subject, staged, 2),
+            "saved_model": lambda: write_saved_model(subject, staged),
+            "tf1": lambda: write_tf1(subject, staged, lstm_scope),
+            "torch": lambda: write_torch(subject, staged),
         }
         with _refusals_of(TITLES[chosen]):
             target, largest = writers[chosen]()
@@ -117,7 +121,7 @@ def to_keras(
         raise InteropError(f"generation is {generation!r}. Pass 3 for keras or 2 for tf_keras.")
     with quietly(), _refusals_of(f"Keras {generation}"):
         subject = subject_of(module, example, lengths)
-        model = _build_keras(subject, generation)
+        model = build_keras(subject, generation)
         check_whole(subject, keras_target(model, subject), f"Keras {generation}")
     for layer in model.layers:  # The check has run a stateful layer on.
         if getattr(layer, "stateful", False):
@@ -147,7 +151,7 @@ def to_cudnn(module: Any) -> np.ndarray:
         >>> interop.to_cudnn(jaxrnn.GRUCell(2, 5, rngs=nnx.Rngs(0))).shape
         (135,)
     """
-    return torch.cudnn_buffer(_one_layer(module, "to_cudnn"))
+    return cudnn_buffer(_one_layer(module, "to_cudnn"))
 
 
 @contextmanager
@@ -171,107 +175,3 @@ def _one_layer(module: Any, function: str) -> Layer:
             "one of its recurrent layers, or write all its weights with export(model, 'model.pt')."
         )
     return describe_layer(layer)
-
-
-def _write_jaxrnn(module: Any, staged: Path) -> tuple[str, float]:
-    """`save` rebuilds the module from the file's config itself; this reads the weights back."""
-    try:
-        jaxrnn.save(module, staged)
-    except (TypeError, ValueError) as error:
-        raise InteropError(str(error)) from error
-    with safe_open(staged, "numpy", backend="pread") as file:
-        for name, array in named_arrays(module).items():
-            both = to_stored(name, array)[0], file.get_tensor(name)
-            if len({zlib.crc32(side.reshape(-1).view("B").data) for side in both}) > 1:
-                raise InteropError(f"{staged.name} was not read back as written. Check the disk.")
-    return "jaxrnn", 0.0
-
-
-def _build_keras(subject: Subject, generation: int) -> Any:
-    graph = subject.graph()
-    return build_model(generation, graph, subject.ports, callers_mask=subject.lengths_as_mask)
-
-
-def _write_keras(subject: Subject, staged: Path, generation: int) -> tuple[str, float]:
-    _build_keras(subject, generation).save(str(staged))
-    if staged.stat().st_size > _LARGE_BYTES:
-        gc.collect()  # Keras's objects refer to each other, and would keep their weights.
-    package = require("keras" if generation == 3 else "tf_keras", "Exporting to Keras")
-    loaded = package.models.load_model(str(staged), compile=False)
-    name = f"Keras {package.__version__}"
-    _note_left_out(subject)
-    return name, check_whole(subject, keras_target(loaded, subject), name)
-
-
-def _write_saved_model(subject: Subject, staged: Path) -> tuple[str, float]:
-    tf = require("tensorflow", "Exporting a SavedModel")
-    subject, name = saved_model.with_free_axes(subject), f"TensorFlow {tf.__version__}"
-    made_of = saved_model.write(subject, staged)
-    try:
-        with tf.device("CPU"):
-            largest = check_whole(subject, saved_model.run(staged, subject.ports), name)
-    except UnsupportedError:
-        if not subject.pads_arbitrarily or subject.description is None:
-            raise
-        # The model reads Flax's outputs past a row's length, which only JAX's own program has.
-        shutil.rmtree(staged)
-        return _write_saved_model(replace(subject, description=None, only_layer=None), staged)
-    subject.notes.append(f"It is made of {made_of}.")
-    _note_left_out(subject)
-    return name, largest
-
-
-def _write_tf1(subject: Subject, staged: Path, lstm_scope: str) -> tuple[str, float]:
-    description = subject.described()
-    name = f"TensorFlow {require('tensorflow', 'Exporting a TF1 checkpoint').__version__}"
-    keeps_names = len(description.layers) > 1 or description.format.startswith("TF1")
-    scopes = {key if keeps_names else None: layer for key, layer in description.layers.items()}
-    ends = tf1.write_checkpoint(scopes, description.tensors, staged, lstm_scope)
-    _note_weights_only(subject, description)
-    return name, check_layers(
-        description.layers, lambda *inputs: tf1.run_checkpoint(staged, ends, *inputs), name
-    )
-
-
-def _write_torch(subject: Subject, staged: Path) -> tuple[str, float]:
-    description = subject.described()
-    name = f"PyTorch {require('torch', 'Exporting to PyTorch').__version__}"
-    is_alone = len(description.layers) == 1 and not description.tensors
-    networks = {
-        "" if is_alone else f"{key}.": torch.network(layer)
-        for key, layer in description.layers.items()
-    }
-    others, unchanged = torch.other_tensors(description)
-    torch.write(staged, networks, others)
-
-    def run(inputs: list[np.ndarray], lengths: np.ndarray) -> list[np.ndarray]:
-        modules = (n.module(torch.read_state(staged, p, n.arrays)) for p, n in networks.items())
-        return [torch.run(one, x, lengths)[0] for one, x in zip(modules, inputs, strict=True)]
-
-    subject.notes += [f"Load {f'{p}* ' if p else 'it '}into {n}." for p, n in networks.items()]
-    _note_weights_only(subject, description)
-    if unchanged and not description.format.startswith("PyTorch"):
-        subject.notes.append(f"These keep their names and layout: {_listed(unchanged)}.")
-    return name, check_layers(description.layers, run, name)
-
-
-def _note_left_out(subject: Subject) -> None:
-    description = subject.description
-    if description is None or description.graph is None:
-        return
-    used = {f"{o.name}/{weight}" for o in description.graph.operations() for weight in o.weights}
-    if unused := [name for name in description.tensors if name not in used]:
-        subject.notes.append(
-            f"The source does not say how it uses {_listed(unused)}, so these are left out. "
-            "A .safetensors file keeps every tensor."
-        )
-
-
-def _note_weights_only(subject: Subject, description: Description) -> None:
-    if description.tensors:
-        subject.notes.append("It holds all the weights, but only the recurrent layers were run.")
-
-
-def _listed(names: list[str], most: int = 6) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + more

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import importlib
-import os
 import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 from interop._errors import MissingExtraError
+from interop._quiet import without_start_up_logs
 
-_LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 _EXTRAS = {
     **dict.fromkeys(("tensorflow", "tf_keras", "keras"), "tf"),
     **dict.fromkeys(("onnx", "onnxruntime"), "onnx"),
@@ -26,7 +23,7 @@ def require(module: str, purpose: str) -> Any:
     extra = _EXTRAS[package]
     noisy = extra == "tf" and package not in sys.modules
     try:
-        with _without_start_up_logs() if noisy else nullcontext():
+        with without_start_up_logs() if noisy else nullcontext():
             return importlib.import_module(module)
     except ImportError as error:
         raise MissingExtraError(
@@ -35,26 +32,6 @@ def require(module: str, purpose: str) -> Any:
         ) from error
 
 
-@contextmanager
-def _without_start_up_logs() -> Iterator[None]:
-    """Hides what TensorFlow's libraries print as they load, unless the user asks for all logs."""
-    # Other levels need not be the user's choice: importing JAX sets this one to 1.
-    level = os.environ.get(_LOG_LEVEL)
-    if level == "0":
-        yield
-        return
-    # Some lines reach the descriptor before the log level is read, so it is redirected too.
-    os.environ[_LOG_LEVEL] = "3"
-    sys.stderr.flush()
-    saved = os.dup(2)
-    try:
-        with tempfile.TemporaryFile() as sink:
-            os.dup2(sink.fileno(), 2)
-            yield
-    finally:
-        sys.stderr.flush()
-        os.dup2(saved, 2)
-        os.close(saved)
-        del os.environ[_LOG_LEVEL]
-        if level is not None:
-            os.environ[_LOG_LEVEL] = level
+def require_keras(generation: int, purpose: str) -> Any:
+    """Keras 3, or Keras 2 as tf_keras."""
+    return require("keras" if generation == 3 else "tf_keras", purpose)

@@ -1,8 +1,10 @@
-"""Checks that apply to a file of any format."""
+"""What can be told of a path or a file before any reader opens it."""
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
+from typing import Any
 
 from interop._errors import InteropError
 
@@ -31,3 +33,22 @@ def check_file(path: Path) -> None:
             f"{path} is a Git LFS pointer and not the file itself. "
             "Run `git lfs pull` in its repository, or download the raw file."
         )
+
+
+def as_path(value: Any, argument: str) -> Path:
+    if not isinstance(value, str | os.PathLike) or str(value).lstrip().startswith('{"'):
+        raise InteropError(
+            f"{argument} must be the path of a file, and got a {type(value).__name__} that is not. "
+            "Write it to a file; for a model in memory, use from_keras, from_torch or from_flax."
+        )
+    return Path(value).expanduser()
+
+
+def is_safetensors(path: Path) -> bool:
+    """The length of the header in eight bytes, which is far below 2**32, and then JSON."""
+    return first_bytes(path)[4:9] == b"\0\0\0\0{"
+
+
+def is_pattern(path: Path) -> bool:
+    """Whether TensorFlow would take the path for a glob pattern."""
+    return bool(set("*?[") & set(str(path)))

@@ -55,3 +55,8 @@ def split_biases(cell: Cell) -> tuple[np.ndarray, np.ndarray]:
     if cell.hidden_bias is not None:
         recurrent_bias[-len(cell.hidden_bias) :] = cell.hidden_bias
     return input_bias, recurrent_bias
+
+
+def kind_with(gates: float) -> Kind | None:
+    """The kind of cell that has this many gates."""
+    return next((kind for kind in GATE_ORDERS["jaxrnn"] if gate_count(kind) == gates), None)

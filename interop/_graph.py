@@ -8,6 +8,7 @@ Keras wrote the file. An activation is a name from `jaxrnn.activations`, or the 
 | kind | options | weights |
 |---|---|---|
 | recurrent | return_sequences, return_state, stateful, masked_outputs, unroll | in `layer` |
+| layer | | in `layer` |
 | model, time_distributed | (time_distributed: inner_mask) | in `inner` |
 | embedding | mask_zero | embeddings |
 | dense | activation | kernel, bias? |
@@ -20,7 +21,7 @@ Keras wrote the file. An activation is a name from `jaxrnn.activations`, or the 
 | relu | max_value, negative_slope, threshold | |
 | elu | alpha | |
 | softmax | axis, zero_masked | |
-| attention | score, causal, dropout, zero_masked | scale?, concat_score_weight? |
+| attention | score, causal?, dropout, zero_masked | scale?, concat_score_weight? |
 | dropout | rate, noise_shape, spatial, noise (plain, alpha, gaussian, additive) | |
 | pool | reduce (max, average), pool_size, strides, padding | |
 | global_pool | reduce, rank, keepdims | |
@@ -41,12 +42,13 @@ Keras wrote the file. An activation is a name from `jaxrnn.activations`, or the 
 (before Keras 3.4) or "any", under which multiply, maximum and minimum also leave masked values out.
 With `inner_mask`, the mask that the inner operation makes travels on. In `operands`, None stands
 for the node's next input and anything else is a constant. A bidirectional layer that has the
-further option `flips_input` gets its input and mask reversed in time.
+further option `flips_input` gets its input and mask reversed in time. A "layer" operation comes
+from a user's module and not from Keras: it does exactly what the jaxrnn layer does.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -55,6 +57,8 @@ import numpy as np
 from interop._description import Layer
 
 Dialect = Literal["keras1", "keras2", "keras3"]
+
+MASKED_SCORE = -1e9  # What Keras gives a masked position before a softmax.
 
 _ELEMENTWISE = ("negative", "absolute", "exp", "log", "sqrt", "square", "logical_not")
 _BINARY = (
@@ -77,8 +81,11 @@ FUNCTIONS: dict[str, tuple[int, tuple[str, ...]]] = {
     "broadcast_to": (1, ("shape",)),
     "get_item": (1, ("key",)),
     "take_along_axis": (2, ("axis",)),
-    "gather": (2, ("axis", "batch_dims")),  # TensorFlow's alone.
     "where": (3, ()),
+    # TensorFlow's alone.
+    "gather": (2, ("axis", "batch_dims")),
+    "where_rows": (3, ()),  # A condition of one axis chooses whole rows.
+    "typed_mean": (1, ("axis", "keepdims")),  # Of integers it is an integer.
 }
 
 
@@ -132,6 +139,7 @@ class Node:
             layers do when they are given an initial state.
         forwards_masks: Whether `masks` travel on, or only the masks on the inputs.
         training: Fixes the mode of this call, whatever the model's.
+        causal: Makes this call of an attention operation causal.
     """
 
     operation: Operation
@@ -141,6 +149,7 @@ class Node:
     applies_mask: bool = True
     forwards_masks: bool = True
     training: bool | None = None
+    causal: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -178,6 +187,25 @@ class Graph:
         """The operations that keep the whole model from running."""
         return [operation for operation in self.operations() if operation.kind == "unrunnable"]
 
+    def why_it_cannot_run(self) -> str | None:
+        """The layer that keeps the model from giving results that can be compared, and why."""
+        for operation in self.unrunnable():
+            return f"{operation.name!r} ({operation.options['reason']})"
+        nested = [one.inner for one in self.operations() if isinstance(one.inner, Graph)]
+        for node in (node for part in (self, *nested) for node in part.nodes):
+            if node.training:
+                return f"{node.operation.name!r} (it is called with training=True, so it is random)"
+        return None
+
+
+def function_options(
+    function: str, operands: Sequence[Any], keywords: dict[str, Any]
+) -> tuple[dict[str, Any], tuple[Ref, ...]]:
+    """The options of a "function" operation, and the inputs of its node."""
+    constants = [None if isinstance(operand, Ref) else operand for operand in operands]
+    options = {"function": function, "operands": constants, "keywords": keywords}
+    return options, tuple(operand for operand in operands if isinstance(operand, Ref))
+
 
 def _children(part: Graph | Operation) -> Iterator[Operation]:
     if isinstance(part, Graph):
@@ -186,3 +214,8 @@ def _children(part: Graph | Operation) -> Iterator[Operation]:
         yield from _children(part.inner)
     elif part.inner is not None:
         yield part.inner
+
+
+def python_index(key: Iterable[Any]) -> tuple[Any, ...]:
+    """The index that the keyword `key` of "get_item" holds as JSON."""
+    return tuple(... if k == "..." else slice(*k) if isinstance(k, list) else k for k in key)

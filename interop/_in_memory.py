@@ -1,13 +1,29 @@
-"""Takes over weights that are already in memory: PyTorch's, cuDNN's and Flax's."""
+"""Takes over weights that are already in memory: Keras's, PyTorch's, cuDNN's and Flax's."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from interop._description import Cell, Layer
+from interop._description import AnyCell, Layer
+from interop._source import Description
+from interop.model import Model
 from interop.model._build import build_cell, build_layer
-from interop.readers import cudnn, flax, torch
+from interop.readers import cudnn, flax, keras, torch
+
+
+def from_keras(source: Any) -> Any:
+    """Takes over a model, recurrent layer or cell of Keras 3 or tf_keras, copying its weights.
+
+    A model becomes an `interop.Model`. A layer becomes an `RNN` or `Bidirectional`, which gives the
+    whole sequence whatever `return_sequences` says, and a cell becomes a cell. All are in eval
+    mode. An LSTM's carry is `(c, h)` here and `[h, c]` in Keras.
+    """
+    found = keras.read_object(source)
+    if isinstance(found, Description):
+        found.check_recurrent(repr(source.name))
+        return Model(found)
+    return _build(found)
 
 
 def from_torch(module: Any) -> Any:
@@ -68,8 +84,8 @@ def from_flax(module: Any, params: Mapping[str, Any] | None = None) -> Any:
     return converted
 
 
-def _build(part: Layer | Cell) -> Any:
-    return build_cell(part) if isinstance(part, Cell) else build_layer(part)
+def _build(part: Layer | AnyCell) -> Any:
+    return build_layer(part) if isinstance(part, Layer) else build_cell(part)
 
 
 def _copy_call_options(source: Any, target: Any) -> None:

@@ -13,7 +13,8 @@ LIMIT_VARIABLE = "JAXRNN_MAX_BYTES"
 MAX_TENSOR_BYTES = 8 << 30  # All the tensors of one file, unless LIMIT_VARIABLE says otherwise.
 MAX_CONFIG_BYTES = 64 << 20  # An architecture or other JSON.
 MAX_ENTRIES = 100_000  # Tensors, groups or layers in one file.
-MAX_NESTING = 32  # Models within models.
+MAX_OPERATIONS = 1_000_000  # In a TensorFlow or ONNX graph, with every call inlined.
+MAX_NESTING = 32  # Models within models, or calls within calls.
 
 
 def max_tensor_bytes() -> int:
@@ -44,6 +45,14 @@ def check_entries(path: Path | str, count: int) -> None:
         raise InteropError(
             f"{path} has more than {MAX_ENTRIES:,} tensors or layers, which is the limit. "
             "Save the recurrent part of the model alone."
+        )
+
+
+def check_graph(origin: Path | str, operations: int, depth: int) -> None:
+    if operations > MAX_OPERATIONS or depth > MAX_NESTING:
+        raise InteropError(
+            f"{origin} has more than {MAX_OPERATIONS:,} operations or {MAX_NESTING} nested calls, "
+            "which are the limits. Export the recurrent part of the model alone."
         )
 
 

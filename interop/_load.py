@@ -8,17 +8,17 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from interop._description import Layer
-from interop._errors import InteropError, UnsupportedError
-from interop._files import check_file, first_bytes
-from interop._source import Description, Hints
-from interop.readers import keras, native
+from interop import _native as native
+from interop._errors import InteropError
+from interop._files import as_path, check_file, first_bytes
+from interop._hints import Hints
+from interop._source import Description
 
 if TYPE_CHECKING:
     from interop.model import Model
 
 # In the order of trying. Each has `recognises(path)` and `read(path, hints)`.
-_READERS = ("native", "keras", "torch", "tensorflow", "onnx")
+_READERS = ("keras", "torch", "tensorflow", "onnx")
 
 # What a file that no reader takes may be, by how it starts, and what to do about it.
 _OTHER_CONTENT = {
@@ -50,13 +50,9 @@ def load(
         assume_defaults: Take the writer's defaults, and list them in `model.assumptions`.
         values: Options by name (`"activation"`), or for one layer (`"lstm_1.activation"`).
     """
-    hints = Hints(
-        architecture=None if architecture is None else _as_path(architecture, "architecture"),
-        values=values or {},
-        assume_defaults=assume_defaults,
-    )
-    if native.recognises(path := _as_path(path, "path")):
-        return native.read_model(path, hints)
+    hints = Hints.of(architecture, values, assume_defaults)
+    if native.recognises(path := as_path(path, "path")):
+        return native.load(path, hints)
     description = read(path, hints)
     from interop.model import Model
 
@@ -65,57 +61,21 @@ def load(
 
 def read(path: str | os.PathLike[str], hints: Hints | None = None) -> Description:
     """Everything in a file as plain data. Only jaxrnn's own files need JAX for that."""
-    path, hints = _as_path(path, "path"), hints or Hints()
+    path, hints = as_path(path, "path"), hints or Hints()
     if path.exists() and not path.is_dir():
         check_file(path)
-    readers = (import_module(f"interop.readers.{name}") for name in _READERS)
-    reader = next((reader for reader in readers if reader.recognises(path)), None)
-    if reader is None:
-        _refuse(path)
-    description: Description = reader.read(path, hints)
-    _check_recurrent(description, str(path))
+    if native.recognises(path):
+        description = native.load(path, hints).describe()
+    else:
+        description = _reader_of(path).read(path, hints)
+    description.check_recurrent(str(path))
     description.assumptions += hints.settle()
     return description
 
 
-def from_keras(source: Any) -> Any:
-    """Takes over a model, recurrent layer or cell of Keras 3 or tf_keras, copying its weights.
-
-    A model becomes an `interop.Model`. A layer becomes an `RNN` or `Bidirectional`, which gives the
-    whole sequence whatever `return_sequences` says, and a cell becomes a cell. All are in eval
-    mode. An LSTM's carry is `(c, h)` here and `[h, c]` in Keras.
-    """
-    from interop.model import Model
-    from interop.model._build import build_cell, build_layer
-
-    found = keras.read_object(source)
-    if isinstance(found, Description):
-        _check_recurrent(found, repr(source.name))
-        return Model(found)
-    return build_layer(found) if isinstance(found, Layer) else build_cell(found)
-
-
-def _as_path(value: Any, argument: str) -> Path:
-    if not isinstance(value, str | os.PathLike) or str(value).lstrip().startswith('{"'):
-        raise InteropError(
-            f"{argument} must be the path of a file, and got a {type(value).__name__} that is not. "
-            "Write it to a file; for a model in memory, use from_keras, from_torch or from_flax."
-        )
-    return Path(value).expanduser()
-
-
-def _check_recurrent(description: Description, origin: str) -> None:
-    if description.layers:
-        return
-    if description.refused:
-        causes = "; ".join(
-            f"{name!r}: {why.rstrip('.')}" for name, why in description.refused.items()
-        )
-        raise UnsupportedError(f"No recurrent layer of {origin} can be loaded. {causes}.")
-    raise UnsupportedError(
-        f"{origin} ({description.format}) has no LSTM, GRU or simple RNN layer among its "
-        f"{len(description.tensors)} tensors. jaxrnn loads recurrent models only."
-    )
+def _reader_of(path: Path) -> Any:
+    readers = (import_module(f"interop.readers.{name}") for name in _READERS)
+    return next((reader for reader in readers if reader.recognises(path)), None) or _refuse(path)
 
 
 def _refuse(path: Path) -> NoReturn:

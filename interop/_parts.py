@@ -1,9 +1,11 @@
-"""Questions about described layers that writers, verification and the command line all ask."""
+"""Questions about described layers that several parts of the package ask."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
+
+import numpy as np
 
 from interop._description import (
     AnyCell,
@@ -63,8 +65,20 @@ def hidden_features(cell: Cell) -> int:
     return cell.kernel.shape[1] // gate_count(cell.kind)
 
 
+def arrays_of(cell: Cell) -> list[np.ndarray]:
+    return [value for value in vars(cell).values() if isinstance(value, np.ndarray)]
+
+
+def state_widths(part: Layer | AnyCell) -> list[int]:
+    """Of each leaf of the carry."""
+    widths = []
+    for cell in cells_of(part):
+        widths += [hidden_features(cell)] * (cell.kind == "lstm") + [len(cell.recurrent_kernel)]
+    return widths
+
+
 def state_count(part: Layer | AnyCell) -> int:
-    return sum(1 + (cell.kind == "lstm") for cell in cells_of(part))
+    return len(state_widths(part))
 
 
 def swap_states(part: Layer | AnyCell, leaves: Sequence[T]) -> list[T]:
@@ -84,3 +98,8 @@ def unusual_features(cell: Cell) -> list[str]:
         "projection_clip": cell.projection_clip,
     }
     return [name for name, value in features.items() if value is not None]
+
+
+def sequence_count(layer: Layer) -> int:
+    last = levels_of(layer)[-1]
+    return 2 if isinstance(last, Bidirectional) and last.merge == "pair" else 1

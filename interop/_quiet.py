@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import logging
+import os
+import sys
+import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+_LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 
 
 @contextmanager
@@ -20,7 +25,26 @@ def quietly() -> Iterator[None]:
         logging.disable(before)
 
 
-def in_brief(error: Exception) -> str:
-    """The class and the first line of an exception from code that is not ours."""
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:300]}"
+@contextmanager
+def without_start_up_logs() -> Iterator[None]:
+    """Hides what TensorFlow's libraries print as they load, unless the user asks for all logs."""
+    # Other levels need not be the user's choice: importing JAX sets this one to 1.
+    level = os.environ.get(_LOG_LEVEL)
+    if level == "0":
+        yield
+        return
+    # Some lines reach the descriptor before the log level is read, so it is redirected too.
+    os.environ[_LOG_LEVEL] = "3"
+    sys.stderr.flush()
+    saved = os.dup(2)
+    try:
+        with tempfile.TemporaryFile() as sink:
+            os.dup2(sink.fileno(), 2)
+            yield
+    finally:
+        sys.stderr.flush()
+        os.dup2(saved, 2)
+        os.close(saved)
+        del os.environ[_LOG_LEVEL]
+        if level is not None:
+            os.environ[_LOG_LEVEL] = level

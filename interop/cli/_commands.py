@@ -12,6 +12,7 @@ import typer
 
 from interop._destinations import TITLES, check_destination, choose_format
 from interop._errors import InteropError, MissingExtraError
+from interop._tolerance import TOLERANCE
 from interop.cli._terminal import in_command_terms, progress, say
 
 MISMATCH, USAGE, REFUSED, NOT_VERIFIED = 1, 2, 3, 4
@@ -61,12 +62,13 @@ def inspect(
     source: Source,
     architecture: Architecture = None,
     settings: Settings = None,
+    # Accepted and without effect, so that the options of `convert` can be reused here.
     assume_defaults: Annotated[bool, typer.Option("--assume-defaults", hidden=True)] = False,
     as_json: AsJson = False,
 ) -> None:
     """List a file's layers, their options, and what it does not record."""
+    from interop._hints import Hints
     from interop._load import read
-    from interop._source import Hints
     from interop.cli._summary import show, summarise
 
     # Nothing is run, so an open option is shown as such and does not stop the listing.
@@ -103,7 +105,7 @@ def convert(
         str, typer.Option(help="The LSTM's name in a TF1 checkpoint.")
     ] = "lstm_cell",
     verify: Annotated[bool, typer.Option(help="Run the source in its own framework first.")] = True,
-    tolerance: Tolerance = 1e-4,
+    tolerance: Tolerance = TOLERANCE,
     force: Annotated[bool, typer.Option("--force", "-f", help="Replace the destination.")] = False,
 ) -> None:
     """Verify a model and write it in another format."""
@@ -157,7 +159,7 @@ def verify(
     settings: Settings = None,
     assume_defaults: AssumeDefaults = False,
     layer: LayerName = None,
-    tolerance: Tolerance = 1e-4,
+    tolerance: Tolerance = TOLERANCE,
     as_json: AsJson = False,
 ) -> None:
     """Compare a converted file with its source, in its own framework."""

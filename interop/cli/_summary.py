@@ -6,15 +6,13 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-import numpy as np
-
 from interop._description import Bidirectional, Cell, Dropout, Layer, Recurrent, Residual
 from interop._graph import Graph
-from interop._parts import cells_of, hidden_features, in_features, is_time_major, walk
+from interop._keras_words import CLASS_NAMES
+from interop._parts import arrays_of, cells_of, hidden_features, in_features, is_time_major, walk
 from interop._source import Description
 from interop.cli._terminal import in_command_terms, say, table
 
-_KINDS = {"simple": "SimpleRNN", "lstm": "LSTM", "gru": "GRU"}
 _MOST_TENSORS = 20
 _FLAGS = ("return_sequences", "return_state", "stateful")
 
@@ -84,7 +82,7 @@ def _layer(name: str, layer: Layer, call: dict[str, Any]) -> dict[str, Any]:
             options[type(part).__name__.lower()] = True
         elif isinstance(part, Cell):
             cells.append(_cell(part))
-    parameters = sum(map(_parameters, dict.fromkeys(cells_of(layer))))
+    parameters = sum(array.size for cell in set(cells_of(layer)) for array in arrays_of(cell))
     return {"name": name, "parameters": parameters, "options": options, "cells": cells}
 
 
@@ -101,15 +99,11 @@ def _cell(cell: Cell) -> dict[str, Any]:
         "projection_clip": cell.projection_clip,
     }
     return {
-        "kind": _KINDS[cell.kind],
+        "kind": CLASS_NAMES[cell.kind],
         "in_features": in_features(cell),
         "hidden_features": hidden_features(cell),
         "options": {name: value for name, value in options.items() if value is not None},
     }
-
-
-def _parameters(cell: Cell) -> int:
-    return sum(value.size for value in vars(cell).values() if isinstance(value, np.ndarray))
 
 
 def _model(graph: Graph) -> dict[str, Any]:

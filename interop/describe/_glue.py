@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 import jaxrnn
+from interop._graph import python_index
 from interop.describe import _recipes as recipes
 from interop.describe._recipes import ALL, Op
 
@@ -196,7 +197,7 @@ def _compute(function: str, *operands: Any, **keywords: Any) -> Any:
     if function == "activation":
         return np.asarray(jaxrnn.activations.get(keywords["activation"])(*operands))
     if function == "get_item":
-        return operands[0][recipes.python_index(keywords["key"])]
+        return operands[0][python_index(keywords["key"])]
     if function == "cast":
         return operands[0].astype(keywords["dtype"])
     return getattr(np, function)(

@@ -7,50 +7,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
 import jaxrnn
 from interop._description import Layer
-from interop._errors import InteropError
 from interop._in_memory import from_flax
 from interop.model import _describe
+from interop.readers.flax import CELL_KINDS
 
 FLAX_LAYERS = (nnx.RNN, nnx.Bidirectional)
-LAYERS = (jaxrnn.RNN, jaxrnn.Bidirectional, jaxrnn.StackedRNN, *FLAX_LAYERS)
-_FLAX_CELLS = (nnx.LSTMCell, nnx.OptimizedLSTMCell, nnx.GRUCell, nnx.SimpleCell)
-
-
-def check_module(module: Any) -> None:
-    if not isinstance(module, nnx.Module):
-        raise InteropError(
-            f"Expected a cell, a layer or a model that is an nnx.Module, and got a "
-            f"{type(module).__name__}. Open a file with interop.load first, and bring a Linen, "
-            "Keras or PyTorch module over with from_flax, from_keras or from_torch."
-        )
-
-
-def inference_copy(module: Any) -> Any:
-    """`module` in eval mode, on one device, and in float32 wherever it uses 16 bits."""
-    check_module(module)
-
-    def simplify(_: Any, node: Any) -> Any:
-        if type(node) is jaxrnn.DeviceWrapper:
-            return node.cell
-        if isinstance(node, nnx.Module) and _is_narrow(getattr(node, "dtype", None)):
-            node.dtype = jnp.dtype(jnp.float32)  # type: ignore[attr-defined]
-        return node
-
-    structure, state = nnx.split(module)
-    copy = nnx.recursive_map(simplify, nnx.merge(structure, jax.tree.map(_plain, state), copy=True))
-    copy.eval()
-    return copy
-
-
-def uses_16_bits(module: nnx.Module) -> bool:
-    dtypes = [getattr(part, "dtype", None) for _, part in nnx.iter_modules(module)]
-    dtypes += [getattr(leaf, "dtype", None) for leaf in jax.tree.leaves(nnx.state(module))]
-    return any(map(_is_narrow, dtypes))
+LAYERS = (*_describe.OWN_LAYERS, *FLAX_LAYERS)
 
 
 def as_layer(module: Any) -> Any:
@@ -65,19 +31,6 @@ def describe_layer(layer: Any) -> Layer:
     return _describe.describe_layer(nnx.recursive_map(_in_own_terms, layer))
 
 
-def _is_narrow(dtype: Any) -> bool:
-    return dtype is not None and jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits < 32
-
-
-def _plain(leaf: Any) -> Any:
-    if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
-        raise InteropError("The module's weights have no values. Export it outside of jit.")
-    if not isinstance(leaf, jax.Array) or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-        return leaf
-    leaf = jnp.asarray(np.asarray(leaf)) if leaf.committed else leaf
-    return leaf.astype(jnp.float32) if _is_narrow(leaf.dtype) else leaf
-
-
 def _in_own_terms(_: Any, node: Any) -> Any:
     if type(node) is nnx.RNN:
         options = ("time_major", "reverse", "keep_order")
@@ -86,7 +39,7 @@ def _in_own_terms(_: Any, node: Any) -> Any:
         merge: Any = "concat" if node.merge_fn is nnx.Bidirectional.merge_fn else node.merge_fn
         directions: Any = node.forward_rnn, node.backward_rnn
         return jaxrnn.Bidirectional(*directions, merge_fn=merge, time_major=node.time_major)
-    if type(node) in _FLAX_CELLS:
+    if type(node) in CELL_KINDS:
         node = from_flax(node)
     for option in ("activation_fn", "gate_fn"):
         if callable(function := getattr(node, option, None)):

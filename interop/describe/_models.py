@@ -6,20 +6,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
-from flax import nnx
 
 from interop._description import Layer
-from interop._errors import UnsupportedError
-from interop._graph import Graph, Input, Node, Operation, Ref
-from interop._parts import is_time_major, swap_states
-from interop._probes import Port, draw, length_mask
-from interop._quiet import in_brief
+from interop._errors import UnsupportedError, in_brief
+from interop._graph import Node, Operation, Ref
+from interop._parts import is_time_major, sequence_count, swap_states
+from interop._ports import Port, structs
+from interop._probes import draw, length_mask
 from interop._source import Description
 from interop.describe import _glue as glue
 from interop.describe import _recipes as recipes
 from interop.describe._layers import FLAX_LAYERS, LAYERS, describe_layer
+from interop.describe._operations import operation_of
+from interop.describe._recorder import Recorder
 from interop.describe._tracing import Call, Trace, Tracer
 
 _SIZES = (3, 7), (4, 5)
@@ -44,14 +44,6 @@ def describe_model(model: Any, call: Callable[..., Any], ports: Sequence[Port]) 
     return _Translation(traces, ports).describe(type(model).__name__)
 
 
-def structs(ports: Sequence[Port], batch: Any, steps: Any) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(port.sized(batch, steps), port.dtype) for port in ports]
-
-
-def declared(ports: Sequence[Port]) -> tuple[Input, ...]:
-    return tuple(Input(port.name, port.shape, port.dtype) for port in ports)
-
-
 class _Translation:
     def __init__(self, traces: list[Trace], ports: Sequence[Port]) -> None:
         self._trace, self._ports = traces[0], ports
@@ -62,7 +54,7 @@ class _Translation:
         self._results = list(map(list, results))
         self._sources = self._trace.sources()
         self._valid = self._valid_steps()
-        self._op = recipes.Recorder(len(ports))
+        self._op = Recorder(ports)
         self._refs = [Ref(position) for position in range(len(ports))]
         self._layers: dict[str, Layer] = {}
         self._operations: dict[tuple[str, str], Operation] = {}
@@ -80,12 +72,7 @@ class _Translation:
                 )
             self._refs += self._add_layer(call) if is_layer else self._add_operation(call)
         outputs = [self._explain(index, "its outputs") for index in self._trace.outputs]
-        graph = Graph(
-            name=name,
-            inputs=declared(self._ports),
-            nodes=tuple(self._op.nodes),
-            outputs=tuple(outputs),
-        )
+        graph = self._op.graph(name, outputs)
         tensors = {
             f"{operation.name}/{weight}": array
             for operation in self._operations.values()
@@ -95,7 +82,7 @@ class _Translation:
 
     def _add_operation(self, call: Call) -> list[Ref]:
         if (key := (call.name, call.method)) not in self._operations:
-            self._operations[key] = _operation(call)
+            self._operations[key] = operation_of(call)
         return [self._op.add(Node(self._operations[key], (*self._argument(call, "inputs"),)))]
 
     def _add_layer(self, call: Call) -> list[Ref]:
@@ -111,7 +98,7 @@ class _Translation:
         carry = call.arguments.get("initial_carry", ())
         is_zero = not any(self._sources[i] or np.any(self._results[i][0]) for i in carry)
         states = () if is_zero else swap_states(layer, self._argument(call, "initial_carry"))
-        count = recipes.sequence_count(layer)
+        count = sequence_count(layer)
         return_state = len(call.results) > count
         refs = op.run_layer(
             call.name, layer, inputs, mask, states=tuple(states), return_state=return_state
@@ -172,52 +159,3 @@ def _sample(
                 for index in call.arguments.get("mask", ()):
                     sequence[results[index] == 0] = 0
     return arguments, trace.run(arguments)
-
-
-def _operation(call: Call) -> Operation:
-    layer, name = call.layer, call.name
-    options: dict[str, Any]
-    if type(layer) is nnx.Embed and call.method == "attend":
-        weights = {"kernel": np.asarray(layer.embedding[...]).T}
-        options = {"activation": "linear"}
-        return Operation(name=f"{name}.attend", kind="dense", options=options, weights=weights)
-    attributes = {"kernel": "kernel", "bias": "bias"}
-    if type(layer) is nnx.Embed:
-        kind, options, attributes = "embedding", {"mask_zero": False}, {"embeddings": "embedding"}
-    elif type(layer) is nnx.Linear:
-        kind, options = "dense", {"activation": "linear"}
-    elif type(layer) is nnx.Conv:
-        kind, options = "conv", _conv_options(name, layer)
-    else:
-        kind, options = _norm_options(name, layer)
-        attributes = {"gamma": "scale", "beta": "bias"}
-        attributes |= {"moving_mean": "mean", "moving_variance": "var"}
-    found = {key: getattr(layer, attribute, None) for key, attribute in attributes.items()}
-    weights = {key: np.asarray(value[...]) for key, value in found.items() if value is not None}
-    return Operation(name=name, kind=kind, options=options, weights=weights)
-
-
-def _conv_options(name: str, layer: Any) -> dict[str, Any]:
-    strides, dilation, spread = (
-        np.ravel(value or 1).tolist()
-        for value in (layer.strides, layer.kernel_dilation, layer.input_dilation)
-    )
-    usual = layer.kernel.ndim == 3 and layer.mask is None and spread == [1]
-    if not usual or layer.padding not in ("SAME", "VALID", "CAUSAL"):
-        raise UnsupportedError(f"{name!r} is not a plain SAME, VALID or CAUSAL 1-D convolution.")
-    return {
-        "strides": strides,
-        "dilation_rate": dilation,
-        "padding": layer.padding.lower(),
-        "groups": layer.feature_group_count,
-        "activation": "linear",
-    }
-
-
-def _norm_options(name: str, layer: Any) -> tuple[str, dict[str, Any]]:
-    if type(layer) is nnx.BatchNorm:
-        options = {"axis": layer.axis, "epsilon": layer.epsilon, "momentum": layer.momentum}
-        return "batch_norm", options
-    if {layer.reduction_axes, layer.feature_axes} - {-1, (-1,)}:
-        raise UnsupportedError(f"{name!r} normalises over other axes than the last.")
-    return "layer_norm", {"axes": [-1], "epsilon": layer.epsilon}

@@ -11,10 +11,8 @@ import jax
 import numpy as np
 from flax import nnx
 
-from interop._errors import InteropError
-from interop._probes import BATCH, LENGTHS, STEPS, Port
-from interop._quiet import in_brief
-from interop.describe._models import structs
+from interop._errors import InteropError, in_brief
+from interop._ports import BATCH, LENGTHS, STEPS, Port, structs
 
 _MASK = Port("mask", (None, None), "bool", role="mask")
 

@@ -14,18 +14,14 @@ from flax import nnx
 from interop._description import Layer
 from interop._errors import InteropError, UnsupportedError
 from interop._graph import Graph, Ref
-from interop._parts import cells_of, in_features, is_time_major, swap_states
-from interop._probes import LENGTHS, STEPS, Port, enough_steps, graph_ports, why_it_cannot_run
+from interop._parts import is_time_major, swap_states
+from interop._ports import LENGTHS, STEPS, Port, enough_steps, graph_ports, layer_port
 from interop._source import Description
 from interop.describe import _recipes as recipes
-from interop.describe._layers import (
-    FLAX_LAYERS,
-    as_layer,
-    describe_layer,
-    inference_copy,
-    uses_16_bits,
-)
-from interop.describe._models import declared, describe_model
+from interop.describe._inference import inference_copy, uses_16_bits
+from interop.describe._layers import FLAX_LAYERS, as_layer, describe_layer
+from interop.describe._models import describe_model
+from interop.describe._recorder import Recorder
 from interop.describe._signature import find_inputs, first_port
 from interop.model import Model
 
@@ -67,6 +63,11 @@ class Subject:
     def pads_arbitrarily(self) -> bool:
         """Flax's layers leave arbitrary values past a row's length, where jaxrnn's leave zeros."""
         return any(type(part) in FLAX_LAYERS for _, part in nnx.iter_modules(self.module))
+
+    def has_option(self, option: str) -> bool:
+        """Whether any operation sets `option`."""
+        graph = self.description and self.description.graph
+        return any(one.options.get(option) for one in graph.operations()) if graph else False
 
     def described(self) -> Description:
         if self.description is None:
@@ -116,7 +117,7 @@ def _of_own_model(model: Any, example: Any, lengths: bool) -> Subject:
 def _of_loaded_model(model: Model, lengths: bool | None) -> Subject:
     description = model.describe()
     graph = description.graph
-    obstacle = None if graph is None else why_it_cannot_run(graph)
+    obstacle = None if graph is None else graph.why_it_cannot_run()
     if graph is not None and obstacle is None:
         return Subject(
             module=model,
@@ -155,15 +156,10 @@ def _side_by_side(
     """Layers that nothing connects: each has its own input, and all share the lengths."""
     layers = description.layers
     ports = [
-        Port(
-            "inputs" if len(layers) == 1 else f"{name}_inputs",
-            (None, None, in_features(layer)),
-            cells_of(layer)[0].kernel.dtype.name,
-            time_major=is_time_major(layer),
-        )
+        layer_port("inputs" if len(layers) == 1 else f"{name}_inputs", layer)
         for name, layer in layers.items()
     ]
-    op = recipes.Recorder(len(ports) + bool(lengths))
+    op = Recorder([*ports, LENGTHS] if lengths else ports)
     outputs: list[Ref] = []
     for position, (name, layer) in enumerate(layers.items()):
         mask = None
@@ -172,13 +168,11 @@ def _side_by_side(
             mask = recipes.within_lengths(op, steps, Ref(len(ports)), int(not is_time_major(layer)))
         with_states = layers_of(module)[name].return_carry
         outputs += op.run_layer(name, layer, Ref(position), mask, return_state=with_states)
-    inputs = declared([*ports, LENGTHS] if lengths else ports)
-    graph = Graph(name="model", inputs=inputs, nodes=tuple(op.nodes), outputs=tuple(outputs))
     return Subject(
         module=module,
         ports=ports if lengths is False else [*ports, LENGTHS],
         call=partial(_run_each, layers_of, layers),
-        description=replace(description, graph=graph),
+        description=replace(description, graph=op.graph("model", outputs)),
         only_layer=next(iter(layers.values())) if len(outputs) == 1 else None,
         lengths_as_mask=lengths is None,
     )

@@ -11,7 +11,7 @@ from flax import nnx
 
 import jaxrnn
 from interop import _description as described
-from interop._gates import gate_count
+from interop._parts import hidden_features, in_features
 
 CELL_ARRAYS = (
     "kernel",
@@ -97,7 +97,7 @@ def _new_cell(cell: described.AnyCell, built: Built) -> Any:
 
 
 def _blank_cell(cell: described.Cell) -> Any:
-    sizes = cell.kernel.shape[0], cell.kernel.shape[1] // gate_count(cell.kind)
+    sizes = in_features(cell), hidden_features(cell)
     options: dict[str, Any] = {
         "activation_fn": cell.activation_fn,
         "use_bias": cell.bias is not None,

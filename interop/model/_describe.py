@@ -23,7 +23,7 @@ _KINDS: dict[type, described.Kind] = {
     jaxrnn.GRUCell: "gru",
     jaxrnn.CudnnCompatibleGRUCell: "gru",
 }
-_LAYERS = (jaxrnn.RNN, jaxrnn.Bidirectional, jaxrnn.StackedRNN)
+OWN_LAYERS = (jaxrnn.RNN, jaxrnn.Bidirectional, jaxrnn.StackedRNN)
 _AROUND_CELLS = (
     jaxrnn.MultiRNNCell,
     jaxrnn.DropoutWrapper,
@@ -44,8 +44,8 @@ def describe_module(module: nnx.Module) -> Description:
 
     for path, part in sorted(nnx.iter_modules(module), key=lambda found: len(found[0])):
         name = ".".join(map(str, path)) or "rnn"
-        if is_free(path) and type(part) in (*_LAYERS, *_KINDS, *_AROUND_CELLS):
-            layer = part if type(part) in _LAYERS else jaxrnn.RNN(part)
+        if is_free(path) and type(part) in (*OWN_LAYERS, *_KINDS, *_AROUND_CELLS):
+            layer = part if type(part) in OWN_LAYERS else jaxrnn.RNN(part)
             description.layers[name] = describe_layer(layer, seen)
             claimed.append(path)
     for path, variable in nnx.to_flat_state(nnx.state(module, nnx.Not(nnx.RngState))):
@@ -57,7 +57,7 @@ def describe_module(module: nnx.Module) -> Description:
 def describe_layer(layer: Any, seen: Described | None = None) -> described.Layer:
     seen = {} if seen is None else seen
     if type(layer) is jaxrnn.RNN:
-        cell = describe_cell(layer.cell, seen)
+        cell = _describe_cell(layer.cell, seen)
         return described.Recurrent(cell, layer.reverse, layer.keep_order, layer.time_major)
     if type(layer) is jaxrnn.Bidirectional:
         sides = (_tower(side, seen) for side in (layer.forward_rnn, layer.backward_rnn))
@@ -69,8 +69,7 @@ def describe_layer(layer: Any, seen: Described | None = None) -> described.Layer
     raise _unknown(layer)
 
 
-def describe_cell(cell: Any, seen: Described | None = None) -> described.AnyCell:
-    seen = {} if seen is None else seen
+def _describe_cell(cell: Any, seen: Described) -> described.AnyCell:
     if id(cell) not in seen:
         seen[id(cell)] = _new_cell(cell, seen)
     return seen[id(cell)]
@@ -83,16 +82,16 @@ def _new_cell(cell: Any, seen: Described) -> described.AnyCell:
         fields |= {n: _named(getattr(cell, n), n) for n in _CELL_OPTIONS if hasattr(cell, n)}
         return described.Cell(kind=_KINDS[type(cell)], **fields)  # type: ignore[arg-type]
     if type(cell) is jaxrnn.MultiRNNCell:
-        return described.MultiCell(tuple(describe_cell(inner, seen) for inner in cell.cells))
+        return described.MultiCell(tuple(_describe_cell(inner, seen) for inner in cell.cells))
     if type(cell) is jaxrnn.DropoutWrapper:
         rates = map(float, (cell.input_rate, cell.output_rate, cell.state_rate))
-        inner = describe_cell(cell.cell, seen)
+        inner = _describe_cell(cell.cell, seen)
         return described.Dropout(inner, next(rates), next(rates), next(rates), cell.variational)
     if type(cell) is jaxrnn.ResidualWrapper:
         _named(cell.residual_fn, "residual_fn")
-        return described.Residual(describe_cell(cell.cell, seen))
+        return described.Residual(_describe_cell(cell.cell, seen))
     if type(cell) is jaxrnn.DeviceWrapper:
-        return describe_cell(cell.cell, seen)
+        return _describe_cell(cell.cell, seen)
     raise _unknown(cell)
 
 
@@ -102,7 +101,7 @@ def _tower(layer: Any, seen: Described) -> described.AnyCell:
         return described.MultiCell(tuple(_tower(inner, seen) for inner in layer.layers))
     if type(layer) is not jaxrnn.RNN:
         raise _unknown(layer)
-    return describe_cell(layer.cell, seen)
+    return _describe_cell(layer.cell, seen)
 
 
 def _with_time_major(layer: described.Layer, time_major: bool) -> described.Layer:

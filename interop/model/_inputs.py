@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from interop._graph import Graph, Input
-from interop.model._call import Value
+from interop.model._call import Value, floats
 from interop.model._run import with_rank
 
 
@@ -23,7 +23,8 @@ def input_values(graph: Graph, arguments: Sequence[Any], mask: Any) -> list[Valu
     ]
 
 
-def nested(structure: Any, arrays: Sequence[jax.Array]) -> Any:
+def nested(structure: Any, arrays: Sequence[Any]) -> Any:
+    """`structure` is a graph's `input_structure` or `output_structure`."""
     return jax.tree.map(arrays.__getitem__, structure)
 
 
@@ -73,4 +74,4 @@ def _conformed(given: Any, declared: Input) -> jax.Array:
         )
     if declared.dtype.startswith(("int", "uint", "bool")):
         return array.astype(jax.dtypes.canonicalize_dtype(np.dtype(declared.dtype)))
-    return array if jnp.issubdtype(array.dtype, jnp.inexact) else array.astype(jnp.float32)
+    return floats(array)

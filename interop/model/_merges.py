@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from interop._graph import MASKED_SCORE
 from interop.model._call import Call, Value, floats
 
 _PAIRWISE: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
@@ -23,7 +24,7 @@ _PAIRWISE: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
 
 def lowest(scores: jax.Array) -> float:
     """The score that Keras gives a masked position before a softmax."""
-    return -65504.0 if scores.dtype == jnp.float16 else -1e9
+    return -65504.0 if scores.dtype == jnp.float16 else MASKED_SCORE
 
 
 def combine(mode: str, arrays: Sequence[jax.Array]) -> jax.Array:
@@ -112,7 +113,7 @@ def attention(call: Call) -> Value:
     seen = jnp.ones(scores.shape, bool)
     if (value_mask := call.inputs[1].mask) is not None:
         seen &= value_mask[..., None, :]
-    if options["causal"]:
+    if options.get("causal"):
         seen = jnp.tril(seen)
     weights = jax.nn.softmax(jnp.where(seen, scores, lowest(scores)))
     if options["zero_masked"]:

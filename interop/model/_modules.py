@@ -14,8 +14,8 @@ from interop._graph import Operation
 from interop.model._build import as_parameter
 
 # Flax's names for weights, where they differ from Keras's.
-_NORM_NAMES = {"gamma": "scale", "beta": "bias", "moving_mean": "mean", "moving_variance": "var"}
-_ATTRIBUTES = {"embeddings": "embedding", **_NORM_NAMES}
+NORM_NAMES = {"gamma": "scale", "beta": "bias", "moving_mean": "mean", "moving_variance": "var"}
+_ATTRIBUTES = {"embeddings": "embedding", **NORM_NAMES}
 
 
 class Parameters(nnx.Module):
@@ -45,6 +45,10 @@ def fresh_module(operation: Operation, shapes: Mapping[str, Any], rngs: nnx.Rngs
 def _set_weight(module: nnx.Module, name: str, array: np.ndarray) -> None:
     collection = nnx.BatchStat if name.startswith("moving_") else nnx.Param
     setattr(module, _ATTRIBUTES.get(name, name), collection(as_parameter(array)))
+
+
+def has_weight(module: nnx.Module, name: str) -> bool:
+    return getattr(module, _ATTRIBUTES.get(name, name), None) is not None
 
 
 def weight_of(module: nnx.Module, name: str) -> np.ndarray:

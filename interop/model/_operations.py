@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from interop._graph import FUNCTIONS
+from interop._graph import FUNCTIONS, python_index
 from interop.model import _merges
 from interop.model._call import Call, Value
 from jaxrnn import activations
@@ -161,10 +161,6 @@ def _cast(x: jax.Array, dtype: str | None = None) -> jax.Array:
     return x.astype(jax.dtypes.canonicalize_dtype(jnp.dtype(dtype or x.dtype)))
 
 
-def _get_item(x: jax.Array, key: tuple[Any, ...]) -> jax.Array:
-    return x[tuple(slice(*k) if isinstance(k, list) else ... if k == "..." else k for k in key)]
-
-
 def _broadcast_to(x: jax.Array, shape: tuple[int | None, ...]) -> jax.Array:
     own = (1,) * (len(shape) - x.ndim) + x.shape
     return jnp.broadcast_to(
@@ -179,6 +175,10 @@ def _gather(x: jax.Array, indices: jax.Array, axis: int | None = None, batch_dim
     return jax.vmap(lambda row, own: _gather(row, own, axis - 1, batch_dims - 1))(x, indices)
 
 
+def _where_rows(condition: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
+    return jnp.where(jnp.expand_dims(condition, range(condition.ndim, jnp.ndim(x))), x, y)
+
+
 _SPECIAL_FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
     "sigmoid": jax.nn.sigmoid,
     "relu": jax.nn.relu,
@@ -187,8 +187,10 @@ _SPECIAL_FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
     "convert_to_tensor": _cast,
     "reshape": lambda x, newshape: x.reshape(newshape),
     "broadcast_to": _broadcast_to,
-    "get_item": _get_item,
+    "get_item": lambda x, key: x[python_index(key)],
     "gather": _gather,
+    "where_rows": _where_rows,
+    "typed_mean": lambda x, **keywords: jnp.mean(x, **keywords).astype(x.dtype),
 }
 
 OPERATIONS: dict[str, Callable[[Call], jax.Array | Value]] = {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -62,7 +63,10 @@ class Run:
         travelling = (inputs if node.forwards_masks else arrived)[0].mask
         if not masks and not node.applies_mask:
             inputs = [Value(value.array) for value in arrived]
-        return self._operation(node.operation, inputs, travelling, pinned, states)
+        operation = node.operation
+        if node.causal:
+            operation = replace(operation, options=operation.options | {"causal": True})
+        return self._operation(operation, inputs, travelling, pinned, states)
 
     def _operation(
         self,

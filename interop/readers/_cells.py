@@ -9,7 +9,7 @@ import numpy as np
 
 from interop._description import Cell, Kind
 from interop._errors import InteropError, UnsupportedError
-from interop._gates import Convention, gate_count, join_biases, reorder
+from interop._gates import Convention, join_biases, reorder
 
 
 def as_weights(name: str, array: np.ndarray) -> np.ndarray:
@@ -60,15 +60,3 @@ def cell_from_rows(
         reset_after=reset_after,
         **options,
     )
-
-
-def kind_with(gates: float) -> Kind | None:
-    """The kind of cell that has this many gates."""
-    kinds: tuple[Kind, ...] = ("simple", "gru", "lstm")
-    return next((kind for kind in kinds if gate_count(kind) == gates), None)
-
-
-def unused_name(name: str, taken: Mapping[str, Any]) -> str:
-    """`name`, with the first free number after it if it is taken."""
-    numbered = (f"{name}_{number}" for number in range(1, len(taken) + 1))
-    return name if name not in taken else next(new for new in numbered if new not in taken)

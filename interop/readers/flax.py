@@ -13,7 +13,7 @@ from interop._errors import InteropError, UnsupportedError
 from interop._gates import GATE_ORDERS, gate_count
 from interop.readers._cells import check_shapes
 
-_KINDS: dict[type, Kind] = {
+CELL_KINDS: dict[type, Kind] = {
     getattr(library, name): kind
     for library in (nnx, linen)
     for name, kind in dict[str, Kind](
@@ -75,7 +75,7 @@ def _child(params: Any, name: str) -> Any:
 
 def _cell(module: Any, params: Any) -> Cell:
     name = type(module).__name__
-    if type(module) not in _KINDS:
+    if type(module) not in CELL_KINDS:
         raise UnsupportedError(
             f"from_flax takes Flax's LSTMCell, OptimizedLSTMCell, GRUCell, SimpleCell, RNN or "
             f"Bidirectional, not {name}. Any NNX cell also runs as it is in jaxrnn.RNN."
@@ -85,7 +85,7 @@ def _cell(module: Any, params: Any) -> Cell:
             f"{name} has its own carry_init, and jaxrnn's cells start from zeros. "
             "Remove it, and pass initial_carry when you call the layer."
         )
-    kind = _KINDS[type(module)]
+    kind = CELL_KINDS[type(module)]
     if params is None:
         params = nnx.to_pure_dict(nnx.state(module, nnx.Param))
     inputs, hidden = (_dense_layers(params, side, kind) for side in "ih")

@@ -8,6 +8,7 @@ from typing import Any
 from interop._errors import UnsupportedError
 from interop.readers.keras._config import dtype_policy, is_from_keras
 from interop.readers.keras._functions import function_name
+from interop.readers.keras._json import objects_in
 from interop.readers.keras._keras1 import upgrade, upgrade_merge
 from interop.readers.keras._layers import LAYERS
 from interop.readers.keras._recurrent import CELLS, RECURRENT
@@ -60,11 +61,7 @@ def check_harmless(config: Any) -> None:
 
 def entries(value: Any) -> Iterator[Mapping[str, Any]]:
     """Every object in a config, outer ones first."""
-    if isinstance(value, Mapping) and "class_name" in value:
-        yield value
-    if isinstance(value, Mapping | list):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from entries(item)
+    return (one for one in objects_in(value) if "class_name" in one)
 
 
 def _layer(name: str, given: Mapping[str, Any], keras1: bool) -> tuple[str, dict[str, Any]]:

@@ -12,14 +12,14 @@ from interop._description import AnyCell, Bidirectional, Cell, Layer, MultiCell,
 from interop._errors import UnsupportedError
 from interop._extras import require
 from interop._gates import gate_count
+from interop._keras_words import MERGE_MODES
 from interop._parts import cells_of, swap_states, without_dropout
 from interop._probes import length_mask
 from interop.verification._recording import LayerRecording, NotComparedError, record_layer
 from interop.verification._stored import Stored, holds_values_of
-from interop.writers._checks import call_keras
-from interop.writers.keras import Keras
+from interop.writers.keras import Keras, call_keras
 from interop.writers.keras._cells import keras_cell
-from interop.writers.keras._recurrent import MERGE_MODES, take_states
+from interop.writers.keras._recurrent import take_states
 
 _CELL_OPTIONS = ("units", "activation", "recurrent_activation", "use_bias", "reset_after")
 _AS_JAXRNN = {"return_sequences": True, "return_state": True, "zero_output_for_mask": True}

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from interop._description import Layer
 from interop._extras import require
-from interop.readers._cells import unused_name
+from interop.readers.onnx._nodes import STANDARD_DOMAINS, graphs_in, recurrent_nodes
 from interop.verification._recording import (
     LayerRecording,
     NotComparedError,
     Recording,
-    Source,
     record_layer,
 )
+from interop.verification._source import Source
 
 _FED = {0: "jaxrnn_x", 4: "jaxrnn_lengths", 5: "jaxrnn_h", 6: "jaxrnn_c"}
 _PURPOSE = "Verifying an ONNX model"
@@ -28,22 +27,12 @@ def record_onnx(source: Source, recording: Recording) -> None:
     model = onnx.load_model(source.path, format="protobuf")
     if model.functions:
         model = require("onnx.inliner", _PURPOSE).inline_local_functions(model)
-    graphs = list(_graphs(model.graph))
-    nodes: dict[str, Any] = {}
-    for node in (node for graph in graphs for node in graph.node):
-        if node.op_type.endswith(("LSTM", "GRU")) or node.op_type == "RNN":
-            nodes[unused_name(node.name or node.op_type.lower(), nodes)] = node
+    scoped = list(graphs_in(model.graph))
+    graphs, nodes = [graph for graph, _ in scoped], recurrent_nodes(scoped)
     for name, layer in source.outline.layers.items():
         with recording.attempt(f"The layer {name!r}"):
-            alone = _alone(onnx, model, graphs, nodes[name])
+            alone = _alone(onnx, model, graphs, nodes[name][0])
             recording.layers[name] = _record(runtime, alone, layer)
-
-
-def _graphs(graph: Any) -> Iterator[Any]:
-    yield graph
-    for attribute in (attribute for node in graph.node for attribute in node.attribute):
-        if attribute.HasField("g"):
-            yield from _graphs(attribute.g)
 
 
 def _alone(onnx: Any, model: Any, graphs: list[Any], original: Any) -> Any:
@@ -59,7 +48,7 @@ def _alone(onnx: Any, model: Any, graphs: list[Any], original: Any) -> Any:
     needed, kept = set(node.input), [node]
     for other in reversed([other for graph in graphs for other in graph.node]):
         if needed & (set(other.output) - {""}):
-            if other.domain not in ("", "ai.onnx") or other.op_type in ("Loop", "Scan"):
+            if other.domain not in STANDARD_DOMAINS or other.op_type in ("Loop", "Scan"):
                 raise NotComparedError(f"its weights come from a {other.op_type!r} node")
             needed |= set(other.input)
             kept.insert(0, other)
@@ -73,7 +62,7 @@ def _alone(onnx: Any, model: Any, graphs: list[Any], original: Any) -> Any:
         tensor for graph in graphs for tensor in graph.initializer if tensor.name in needed
     ]
     graph = helper.make_graph(kept, "alone", inputs, outputs, constants)
-    standard = [opset for opset in model.opset_import if opset.domain in ("", "ai.onnx")]
+    standard = [opset for opset in model.opset_import if opset.domain in STANDARD_DOMAINS]
     # Before IR version 4, every constant had to be an input too.
     return helper.make_model(
         graph, opset_imports=standard, ir_version=min(max(model.ir_version, 4), 10)

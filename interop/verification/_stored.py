@@ -1,4 +1,4 @@
-"""A file's tensors exactly as they are stored, read without jaxrnn's readers."""
+"""A file's tensors exactly as they are stored, read again so that a fault in a reader shows."""
 
 from __future__ import annotations
 

@@ -14,7 +14,8 @@ from interop.readers.tensorflow._locate import locate
 from interop.verification import _stored
 from interop.verification._keras import generation_for, record_keras
 from interop.verification._keras_layers import record_keras_layer
-from interop.verification._recording import LayerRecording, Recording, Source, record_layer
+from interop.verification._recording import LayerRecording, Recording, record_layer
+from interop.verification._source import Source
 from interop.verification._tf1_graph import GraphRunner, graph_runners
 from interop.writers import tf1
 
@@ -27,16 +28,12 @@ def record_tensorflow(source: Source, recording: Recording) -> None:
         return
     for name, layer in source.layers().items():
         with recording.attempt(f"The layer {name!r}"):
-            runner = runners.get(name)
-            problem = runner and runner.problem
-            if runner and not problem:
+            if name in runners:
                 try:
-                    recording.layers[name] = _in_own_graph(layer, runner)
+                    recording.layers[name] = _in_own_graph(layer, runners[name])
                     continue
-                except UnsupportedError as error:
-                    problem = str(error)
-            if problem:
-                recording.gaps.append(f"The graph of {name!r} itself. {problem}")
+                except UnsupportedError as problem:
+                    recording.gaps.append(f"The graph of {name!r} itself. {problem}")
             recording.layers[name] = _rebuilt(source, name, layer)
 
 

@@ -12,15 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from interop._errors import UnsupportedError
+from interop._errors import UnsupportedError, in_brief
 from interop._extras import require
-from interop._source import Hints
-from interop.readers.tensorflow import recognises
+from interop._hints import Hints
 from interop.readers.tensorflow._dataflow import Tensor
 from interop.readers.tensorflow._layers import GraphLayers
-from interop.readers.tensorflow._ports import Ports, ports_of
 from interop.readers.tensorflow._read import read_with_graph
 from interop.readers.tensorflow._towers import Sequence
+from interop.verification._tf1_ports import Ports, ports_of
 from interop.verification._tf1_subgraph import CannotRunError, Subgraph, dropout_controls
 
 TIME_LIMIT_SECONDS = 120  # For one run; a file's loop need not end.
@@ -35,8 +34,6 @@ class GraphRun(NamedTuple):
 
 def graph_runners(path: Path, hints: Hints) -> dict[str, GraphRunner]:
     """A runner for each layer that was read from the file's graph, by the layer's name."""
-    if not recognises(path):
-        return {}
     reading = read_with_graph(path, hints)
     graph = reading.graph
     if graph is None:
@@ -79,10 +76,6 @@ class GraphRunner:
         """Runs `[batch, time, features]` inputs from the leaves of `carry`, by default zeros."""
         if self.problem:
             raise UnsupportedError(self.problem)
-        if (lengths is not None and not self.takes_lengths) or (carry and not self.takes_carry):
-            raise ValueError(
-                "This graph takes no lengths or no carry; see takes_lengths, takes_carry."
-            )
         ports, inputs = self._ports, np.asarray(inputs)
         feeds = dict(zip(ports.inputs.tensors, _arranged(inputs, ports.inputs), strict=True))
         feeds |= self._initial_states(len(inputs), carry)
@@ -116,7 +109,7 @@ class GraphRunner:
             try:
                 self._tf.import_graph_def(subgraph.graph_def, name="")
             except (ValueError, self._tf.errors.OpError) as error:
-                raise CannotRunError(f"TensorFlow refuses it: {_first_line(error)}") from error
+                raise CannotRunError(f"TensorFlow refuses it: {in_brief(error)}") from error
         return graph
 
     def _find_sizes(self) -> None:
@@ -168,7 +161,7 @@ class GraphRunner:
                 return session.run([subgraph.name(tensor) for tensor in self._results], values)
         except (ValueError, self._tf.errors.OpError) as error:
             raise UnsupportedError(
-                f"TensorFlow could not run its graph: {_first_line(error)}"
+                f"TensorFlow could not run its graph: {in_brief(error)}"
             ) from error
 
 
@@ -182,11 +175,3 @@ def _batch_major(sequence: Sequence, values: dict[Tensor, np.ndarray]) -> np.nda
     if sequence.time_axis is None:
         return np.stack([values[tensor] for tensor in sequence.tensors], axis=1)
     return values[sequence.tensors[0]].swapaxes(1, sequence.time_axis)
-
-
-def _first_line(error: Exception) -> str:
-    lines = [line.strip() for line in str(getattr(error, "message", error)).splitlines()]
-    # A session puts where the error arose before what it is.
-    return ([line for line in lines if line and "Graph execution error" not in line] or [""])[0][
-        :300
-    ]

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from interop._extras import require
-from interop.readers.tensorflow._dataflow import SHAPE_OPS, Node, Tensor, reachable
+from interop.readers._reachable import reachable
+from interop.readers.tensorflow._dataflow import SHAPE_OPS, Node, Tensor
 from interop.readers.tensorflow._inline import CALLS, operation_definition
 from interop.readers.tensorflow._patterns import Dropped
 

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from interop._description import Layer
 from interop._extras import require
-from interop._files import first_bytes
 from interop._parts import cells_of
-from interop.verification._recording import LayerRecording, Recording, Source, record_layer
-from interop.writers.torch import run
+from interop.verification._recording import LayerRecording, Recording, record_layer
+from interop.verification._source import Source
+from interop.writers.torch import load, run
 
 
 def record_torch(source: Source, recording: Recording) -> None:
     torch = require("torch", "Verifying a PyTorch state dict")
-    tensors = dict(_flattened(_load(torch, source.path), ""))
+    tensors = dict(_flattened(load(source.path), ""))
     for name, layer in source.outline.layers.items():
         with recording.attempt(f"The layer {name!r}"):
             prefix = (
@@ -26,15 +25,6 @@ def record_torch(source: Source, recording: Recording) -> None:
             )
             own = {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
             recording.layers[name] = _record(torch, layer, _module(torch, own, layer))
-
-
-def _load(torch: Any, path: Path) -> Any:
-    if first_bytes(path)[8:9] == b"{":
-        from safetensors.torch import load_file
-
-        return load_file(path)
-    with path.open("rb") as file:
-        return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def _flattened(value: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -46,6 +36,7 @@ def _flattened(value: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _module(torch: Any, tensors: Mapping[str, Any], layer: Layer) -> Any:
+    """Sizes and kind are worked out again here, so that a fault in the reader shows."""
     suffix = "_l0" if "weight_ih" in tensors else ""  # A cell runs as a network of one layer.
     state = {
         k + suffix: v.float() for k, v in tensors.items() if k.startswith(("weight_", "bias_"))

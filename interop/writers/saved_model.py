@@ -14,9 +14,8 @@ from flax import nnx
 
 from interop._errors import UnsupportedError
 from interop._extras import require
-from interop._probes import BATCH, Port
+from interop._ports import BATCH, Port, structs
 from interop.describe import Subject
-from interop.describe._models import structs
 from interop.model import Model
 from interop.writers.keras import build_model
 from interop.writers.tf1 import Tf1Graph, variable_name
@@ -27,7 +26,7 @@ Serve = Callable[..., list[Any]]
 
 def with_free_axes(subject: Subject) -> Subject:
     """Frees the batch and time of a loaded model that declares them, if it can run so."""
-    if subject.description and any(o.options.get("stateful") for o in _operations(subject)):
+    if subject.has_option("stateful"):
         return subject
     for count in (2, 1):
         ports = [_freed(port, count) for port in subject.ports]
@@ -39,7 +38,7 @@ def with_free_axes(subject: Subject) -> Subject:
                 jax.eval_shape(subject.pure, nnx.state(subject.module), *arrays)
         except (TypeError, ValueError):
             continue
-        if not any(one.options.get("unroll") for one in _operations(subject)) or count == 1:
+        if not subject.has_option("unroll") or count == 1:
             return replace(subject, ports=ports)
     return subject
 
@@ -66,11 +65,6 @@ def run(path: Path, ports: Sequence[Port]) -> Callable[[Sequence[np.ndarray]], l
         return [outputs[name].numpy() for name in _output_names(len(outputs))]
 
     return serve
-
-
-def _operations(subject: Subject) -> list[Any]:
-    graph = subject.description and subject.description.graph
-    return graph.operations() if graph else []
 
 
 def _freed(port: Port, count: int) -> Port:

@@ -15,6 +15,7 @@ import pytest
 import interop
 from interop.cli import main
 from jaxrnn.cells import _builtin
+from tests.interop.h5_files import write_layers
 
 INPUTS = np.random.default_rng(0).standard_normal((2, 4, 3)).astype("f4")
 NAME = "[red]rnn\x1b[2J"
@@ -29,15 +30,9 @@ def files(tmp_path, monkeypatch):
     options = {"name": "gru", "units": 5, "batch_input_shape": [None, None, 3]}
     options |= {"activation": "tanh", "recurrent_activation": "hard_sigmoid"}
     config = {"class_name": "Sequential", "config": [{"class_name": "GRU", "config": options}]}
-    for path, name in (("vieux modèle.h5", "gru"), ("weights.h5", NAME)):
-        with h5py.File(path, "w") as file:
-            file.attrs.update(keras_version="2.1.4", backend="tensorflow", layer_names=[name])
-            if name == "gru":
-                file.attrs["model_config"] = json.dumps(config)
-            group = file.create_group(name)
-            group.attrs["weight_names"] = [f"{name}/{weight}:0" for weight in shapes]
-            for weight, shape in shapes.items():
-                group[f"{name}/{weight}:0"] = rng.normal(0, 0.5, shape).astype("f4")
+    for path, name, own in (("vieux modèle.h5", "gru", config), ("weights.h5", NAME, None)):
+        weights = {f"{name}/{w}:0": rng.normal(0, 0.5, s).astype("f4") for w, s in shapes.items()}
+        write_layers(path, {name: weights}, own, keras_version="2.1.4", backend="tensorflow")
 
 
 @pytest.fixture

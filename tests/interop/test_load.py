@@ -8,7 +8,6 @@ import sys
 import tracemalloc
 import zipfile
 from dataclasses import replace
-from pathlib import Path
 
 import h5py
 import jax
@@ -20,26 +19,21 @@ from hypothesis import strategies as st
 
 import interop
 import jaxrnn
+from interop._description import ACTIVATIONS
 from interop._extras import require
 from interop._graph import Node, Operation, Ref
 from interop._load import read
+from tests.interop.h5_files import write_layers
 
 RNG = np.random.default_rng(0)
 KERNEL, RECURRENT, BIAS = (RNG.normal(size=size).astype("f4") for size in ((3, 5), (5, 5), 5))
 WEIGHTS = {"kernel:0": KERNEL, "recurrent_kernel:0": RECURRENT, "bias:0": BIAS}
 RNN = {"class_name": "SimpleRNN", "config": {"name": "rnn", "units": 5, "activation": "tanh"}}
 CONFIG = {"class_name": "Sequential", "config": {"name": "model", "layers": [RNN]}}
-PUBLISHED = sorted((Path(__file__).parents[3] / "shared/models").glob("*/source.json"))
 
 
 def write_h5(path, config=CONFIG, weights=WEIGHTS):
-    with h5py.File(path, "w") as file:
-        file.attrs.update(keras_version="2.15.0", model_config=json.dumps(config))
-        file.create_group("model_weights").attrs["layer_names"] = ["rnn"]
-        group = file.create_group("model_weights/rnn")
-        group.attrs["weight_names"] = list(weights)
-        group.update(weights)
-    return path
+    return write_layers(path, {"rnn": weights}, config, keras_version="2.15.0")
 
 
 def write_archive(path, folder=""):
@@ -208,6 +202,10 @@ def test_float64_weights_are_not_narrowed_silently(tmp_path):
     assert "float64" in interop.load(write_h5(tmp_path / "model.h5", weights=wide)).notes[0]
 
 
+def test_readers_know_the_activations_that_jaxrnn_has():
+    assert set(ACTIVATIONS) == set(jaxrnn.activations.NAMES)
+
+
 def test_a_missing_extra_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow", None)
     with pytest.raises(interop.MissingExtraError, match=r"Reading it needs.*\.\[tf\]"):
@@ -221,35 +219,6 @@ def test_reading_imports_neither_jax_nor_tensorflow(tmp_path):
         "assert not {'jax', 'ml_dtypes', 'tensorflow', 'keras', 'torch'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program, write_h5(tmp_path / "m.h5")], check=True)
-
-
-@pytest.mark.parametrize(
-    "source",
-    [path for path in PUBLISHED if path.parent.name.startswith(("keras", "weightsh5"))],
-    ids=lambda path: path.parent.name,
-)
-def test_published_keras_models_match_their_references(source):
-    how, reference = (
-        json.loads(source.read_text())["load"],
-        np.load(source.parent / "reference.npz"),
-    )
-    options = {
-        k: source.parent / v if k == "architecture" else v for k, v in how["options"].items()
-    }
-    model = interop.load(source.parent / how["entry"], **options)
-    if how["whole_model"]:
-        inputs, expected = (
-            [reference[key] for key in sorted(reference) if key.startswith(f"model:{side}")]
-            for side in ("input", "output")
-        )
-        actual = jax.tree.leaves(jax.jit(lambda model: model(*inputs))(model))
-    else:
-        names = sorted(key[: -len(":inputs")] for key in reference if key.endswith(":inputs"))
-        expected = [reference[f"{name}:outputs"] for name in names]
-        layers = zip(model.layers.values(), names, strict=True)
-        actual = [layer(reference[f"{name}:inputs"]) for layer, name in layers]
-    for ours, theirs in zip(actual, expected, strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=1e-4 * max(1, np.abs(theirs).max()))
 
 
 def test_a_vocabulary_in_the_archive_is_mentioned(tmp_path):

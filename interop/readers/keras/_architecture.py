@@ -14,7 +14,8 @@ from interop.readers.keras._keras1 import upgrade, upgrade_merge
 from interop.readers.keras._layers import LAYERS
 from interop.readers.keras._plan import Plan, owned
 from interop.readers.keras._recurrent import RECURRENT, plan_recurrent
-from interop.readers.keras._wiring import as_functional, wire
+from interop.readers.keras._sequential import as_functional
+from interop.readers.keras._wiring import wire
 from interop.readers.keras._writer import Writer
 
 _MODELS = ("Sequential", "Functional", "Model")

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import re
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from itertools import chain, count
 from typing import Any, cast
 
 import numpy as np
 
 from interop._errors import InteropError
 from interop._graph import Graph, Operation
-from interop._source import Description, Hints
+from interop._hints import Hints
+from interop._names import unused_keras_name
+from interop._source import Description
 from interop.readers.keras._binding import misfit
 from interop.readers.keras._plan import Plan
 from interop.readers.keras._recurrent import RECURRENT, Made
 from interop.readers.keras._writer import Writer
+
+_BACKENDS = ("tensorflow", "theano", "cntk")
 
 
 class Assembly:
@@ -79,7 +82,7 @@ class Assembly:
     def _title(self, plan: Plan, outer: str = "") -> str:
         if plan not in self._titles:
             title = plan.name if plan.name not in self._taken else outer + plan.name
-            self._titles[plan] = title = unused_name(title, self._taken)
+            self._titles[plan] = title = unused_keras_name(title, self._taken)
             self._taken.add(title)
         return self._titles[plan]
 
@@ -99,7 +102,7 @@ class Assembly:
         if array.dtype.kind in "biuOSU":
             raise misfit(f"the {slot.name} of {plan.name!r} holds {array.dtype}, not floats")
         # An .h5 file repeats the weights of a layer in each nested model that shares it.
-        first = self._first_users.setdefault((plan.name + slot.owner, index), array)
+        first = self._first_users.setdefault(plan.identity(index), array)
         return first if first is array or np.array_equal(first, array) else array
 
     def _graph(self, model: Plan) -> Graph:
@@ -153,7 +156,7 @@ class Assembly:
         )
 
     def _hand_back(self, key: str, name: str, array: np.ndarray) -> None:
-        self.names[key] = name = unused_name(name, self.description.tensors)
+        self.names[key] = name = unused_keras_name(name, self.description.tensors)
         self.description.tensors[name] = array
 
     def _conv_kernel(self, title: str, kernel: np.ndarray) -> np.ndarray:
@@ -161,17 +164,10 @@ class Assembly:
             kernel = kernel[:, 0]
         backend = self._writer.backend
         if backend is None and not self._writer.in_tensorflow:
-            backend = self._hints.ask(title, "backend", "tensorflow")
-            if backend not in ("tensorflow", "theano", "cntk"):
-                raise InteropError(f"backend is {backend!r}. Give 'tensorflow' or 'theano'.")
+            backend = self._hints.choice(title, "backend", "tensorflow", _BACKENDS)
         # Theano convolves where the others correlate.
         window = tuple(range(kernel.ndim - 2))
         return np.flip(kernel, window).copy() if backend == "theano" else kernel
-
-
-def unused_name(name: str, taken: Collection[str]) -> str:
-    numbered = (f"{name}#{number}" for number in chain([2], count(len(taken))))
-    return next(candidate for candidate in chain([name], numbered) if candidate not in taken)
 
 
 def _short_names(keys: list[str]) -> list[str]:
@@ -181,5 +177,5 @@ def _short_names(keys: list[str]) -> list[str]:
         paths = [path[1:] for path in paths]
     names: dict[str, None] = {}
     for path in paths:
-        names[unused_name("/".join(path), names)] = None
+        names[unused_keras_name("/".join(path), names)] = None
     return list(names)

@@ -35,7 +35,7 @@ def _align(
 ) -> Iterable[tuple[Plan, Stored]]:
     """Pairs layers with what is stored for them. Keras goes by order, since names may differ."""
     certain = [plan for plan in plans if plan.has_slots]
-    possible = [p for p in plans if p.has_slots or any(inner.is_opaque for inner in p.walk())]
+    possible = [p for p in plans if p.has_slots or p.holds_opaque]
     for candidates, stored in (
         (certain, weighted),
         (possible, weighted),
@@ -54,7 +54,7 @@ def bind_lists(model: Plan, groups: Mapping[str, list[str]]) -> None:
     weighted = [name for name, keys in groups.items() if keys]
     by_name = {plan.name: plan for plan in model.members}
     certain = {plan.name for plan in model.members if plan.has_slots}
-    possible = certain | {p.name for p in model.members if any(q.is_opaque for q in p.walk())}
+    possible = certain | {p.name for p in model.members if p.holds_opaque}
     if certain <= set(weighted) <= possible:
         pairs: Iterable[tuple[Plan, str]] = ((by_name[name], name) for name in weighted)
     else:
@@ -72,11 +72,11 @@ def bind_list(plan: Plan, keys: list[str]) -> None:
     trainable, frozen = _weight_order(plan)
     first_uses: dict[tuple[str, int], int] = {}
     order = [
-        (owner, index, first_uses.setdefault(_identity(owner, index), len(first_uses)))
+        (owner, index, first_uses.setdefault(owner.identity(index), len(first_uses)))
         for owner, index in trainable + frozen
     ]
     if len(first_uses) != len(keys):
-        if any(inner.is_opaque for inner in plan.walk()):
+        if plan.holds_opaque:
             plan.refuse("it holds a custom layer whose weights cannot be told from the others")
             plan.members, plan.wiring, plan.keys = [], None, keys
             return
@@ -90,11 +90,6 @@ def bind_list(plan: Plan, keys: list[str]) -> None:
         if weight_name(key) in _WEIGHT_NAMES - {slot.name}:
             raise misfit(f"{key} stands where the {slot.name} of {owner.name!r} should")
         owner.keys[index] = key
-
-
-def _identity(plan: Plan, index: int) -> tuple[str, int]:
-    """Equal for the weights of a layer that is used in several nested models."""
-    return plan.name + plan.slots[index].owner, index
 
 
 def _weight_order(plan: Plan) -> tuple[list[tuple[Plan, int]], list[tuple[Plan, int]]]:

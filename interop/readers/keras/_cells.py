@@ -8,16 +8,17 @@ import numpy as np
 
 from interop._description import Cell, Kind
 from interop._errors import InteropError
-from interop._gates import gate_count, join_biases, reorder
+from interop._gates import GATE_ORDERS, gate_count, join_biases, reorder
 
 # Keras 1 kept a kernel, a recurrent kernel and a bias for each gate, in these orders.
 KERAS1_GATES: dict[Kind, str] = {"lstm": "icfo", "gru": "zrh"}
-_FUSED_GATES: dict[Kind, str] = {"lstm": "ifco", "gru": "zrh"}
+_KERAS1_LETTERS = str.maketrans("gn", "ch")
 
 
 def fuse_gates(kind: Kind, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Keras 2's three arrays from Keras 1's three for each gate."""
-    starts = [3 * KERAS1_GATES[kind].index(gate) for gate in _FUSED_GATES[kind]]
+    fused = GATE_ORDERS["keras"][kind].translate(_KERAS1_LETTERS)
+    starts = [3 * KERAS1_GATES[kind].index(gate) for gate in fused]
     return [np.concatenate([arrays[start + i] for start in starts], axis=-1) for i in range(3)]
 
 

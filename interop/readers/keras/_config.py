@@ -1,13 +1,12 @@
-"""Keras's JSON: decoding it, and reading a layer's options so that none is overlooked."""
+"""Reads the options in a layer's config so that none is overlooked."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
+from interop._description import ACTIVATIONS
 from interop._errors import InteropError, UnsupportedError
-from interop._limits import check_config
 from interop.readers.keras._writer import Writer
 
 _KERAS_PACKAGES = ("keras", "keras_core", "tf_keras", "tensorflow")
@@ -21,39 +20,7 @@ _INERT = {
     *("lora_rank", "lora_alpha"),  # Keras merges the factors into the kernel that it saves.
 }
 
-_SAME_ACTIVATIONS = {
-    *("linear", "tanh", "sigmoid", "relu", "relu6", "leaky_relu", "elu", "selu", "gelu", "silu"),
-    *("mish", "softplus", "softsign", "exponential", "softmax", "log_softmax", "hard_tanh"),
-    *("hard_sigmoid_keras2", "hard_sigmoid_keras3"),
-}
 _RENAMED_ACTIVATIONS = {"swish": "silu", "softmax_v2": "softmax", "log_softmax_v2": "log_softmax"}
-
-
-def decode(text: str | bytes, origin: object) -> dict[str, Any]:
-    """The JSON object in `text`, in which Keras's encodings of tuples and shapes become lists."""
-    check_config(str(origin), len(text))
-    try:
-        config = plain(json.loads(text))
-    except (ValueError, RecursionError) as error:
-        raise InteropError(
-            f"The architecture in {origin} is not valid JSON ({error}). "
-            "Pass the text that Keras's model.to_json() gives."
-        ) from error
-    if not isinstance(config, dict):
-        raise InteropError(f"{origin} is not a Keras architecture, as from model.to_json().")
-    return config
-
-
-def plain(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if not isinstance(value, Mapping):
-        return value
-    if value.get("class_name") in ("__tuple__", "TensorShape", "__numpy__", "__tensor__"):
-        return plain(value["items"] if "items" in value else value.get("config", {}).get("value"))
-    if value.get("type") == "ndarray":
-        return value.get("value")
-    return {key: plain(item) for key, item in value.items()}
 
 
 def is_from_keras(entry: Mapping[str, Any]) -> bool:
@@ -78,7 +45,7 @@ def activation_name(value: Any, writer: Writer | None) -> str:
     name = _RENAMED_ACTIVATIONS.get(str(name), str(name))
     if writer is not None and name in writer.custom_activations:
         raise UnsupportedError(f"its activation {name!r} is a custom function")
-    if name not in _SAME_ACTIVATIONS:
+    if name not in ACTIVATIONS:
         raise UnsupportedError(f"its activation {name!r} is not one of jaxrnn.activations.NAMES")
     return name
 

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from interop._errors import InteropError
-from interop._files import check_file
-from interop._limits import check_config
-from interop._source import Description, Hints
+from interop._hints import Hints
+from interop._names import unused_keras_name
+from interop._source import Description
 from interop.readers.keras._architecture import MALFORMED, lists_layers, plan_layer
-from interop.readers.keras._assemble import Assembly, unused_name
-from interop.readers.keras._config import decode
-from interop.readers.keras._infer import FoundCell, add_found_layers
+from interop.readers.keras._assemble import Assembly
+from interop.readers.keras._found import FoundCell
+from interop.readers.keras._infer import add_found_layers
+from interop.readers.keras._json import read_json
 from interop.readers.keras._plan import Plan
 from interop.readers.keras._release import with_custom_activations, writer_of
 from interop.readers.keras._writer import Writer
@@ -45,9 +46,7 @@ class Weights:
 def describe(weights: Weights, config: Mapping[str, Any] | None, hints: Hints) -> Description:
     """`config` is the file's own architecture, which gives way to one from the user."""
     if hints.architecture is not None:
-        check_file(hints.architecture)
-        check_config(hints.architecture, hints.architecture.stat().st_size)
-        config = decode(hints.architecture.read_bytes(), hints.architecture)
+        config = read_json(hints.architecture, hints.architecture)
         if not lists_layers(config):
             raise InteropError(
                 f"{hints.architecture} lists no layers. Pass the text of model.to_json() for a "
@@ -73,7 +72,7 @@ def _describe_weights(weights: Weights, hints: Hints) -> Description:
     for key, array in weights.tensors.items():
         # An .h5 file names a weight after its layer, and stores it under that name again.
         name = re.sub(r"^([^/]+/)\1|:0$", r"\1", key)
-        names[key] = name = unused_name(name, description.tensors)
+        names[key] = name = unused_keras_name(name, description.tensors)
         description.tensors[name] = array
     add_found_layers(description, weights.cells, names, writer, hints, ordered=weights.ordered)
     if writer is not None and writer.in_tensorflow and writer.version == (2, 2, 4):
@@ -91,8 +90,8 @@ def _describe_model(weights: Weights, config: Mapping[str, Any], hints: Hints) -
     writer = with_custom_activations(writer, config, hints)
     model = plan_layer(config, writer)
     # Most subclasses only change how they train, but the file does not show that.
-    offered = hints.assume_defaults or "overrides_call" in hints.values
-    if model.kind != "model" and offered and not hints.ask(model.name, "overrides_call", False):
+    offered = hints.assume_defaults or hints.gives(model.name, "overrides_call")
+    if model.kind != "model" and offered and not hints.flag(model.name, "overrides_call", False):
         model.kind = "model"
     weights.bind(model)
     assembly = Assembly(weights.tensors, writer, hints, f"{writer.title} {weights.container}")
@@ -108,7 +107,7 @@ def _describe_model(weights: Weights, config: Mapping[str, Any], hints: Hints) -
         )
     else:
         for cell in hidden:
-            description.refused[unused_name(cell.layer, description.layers)] = (
+            description.refused[unused_keras_name(cell.layer, description.layers)] = (
                 "it lies inside a custom layer, which does not record its options; "
                 "pass values= or assume_defaults=True to load it too"
             )

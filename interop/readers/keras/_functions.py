@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from interop._errors import UnsupportedError
-from interop._graph import FUNCTIONS, Ref
+from interop._graph import FUNCTIONS, Dialect, Ref, function_options
 
 _NAMES = {name.replace("_", ""): name for name in FUNCTIONS} | {
     "truediv": "divide",
@@ -17,6 +17,14 @@ _NAMES = {name.replace("_", ""): name for name in FUNCTIONS} | {
     "eq": "equal",
     "ne": "not_equal",
 }
+# TensorFlow's symbols that differ from NumPy's functions of the same name.
+_SYMBOLS = {
+    "compat.v1.where": "where_rows",
+    "math.reduce_mean": "typed_mean",
+    "compat.v1.reduce_mean": "typed_mean",
+}
+# Given no axis, Keras 3's take all the axes as one, and TensorFlow's cumsum runs along the batch.
+_ALONG_ONE_AXIS = ("cumsum", "softmax", "argsort", "take_along_axis", "concatenate")
 _TENSORFLOW_KEYWORDS = {"perm": "axes", "slice_spec": "key"}
 _LATER_OPERANDS = ("x1", "x", "x2", "y", "b", "other", "indices")
 
@@ -32,11 +40,11 @@ def function_name(written: str) -> str:
     scopes = ("", "math", "nn", "linalg", "__operators__", "compat.v1")
     if name not in _NAMES or scope not in scopes:
         raise UnsupportedError(f"the function {written} is not implemented")
-    return _NAMES[name]
+    return _SYMBOLS.get(written, _NAMES[name])
 
 
 def function_call(
-    function: str, arguments: list[Any], keywords: Mapping[str, Any]
+    function: str, arguments: list[Any], keywords: Mapping[str, Any], dialect: Dialect
 ) -> tuple[dict[str, Any], tuple[Ref, ...]]:
     """The options and the inputs of one call, in whose arguments the tensors are `Ref`s."""
     named = {_TENSORFLOW_KEYWORDS.get(key, key): value for key, value in keywords.items()}
@@ -51,11 +59,14 @@ def function_call(
             raise UnsupportedError(f"it passes {function} one tensor in place of a list")
         operands = operands[0]
     named |= dict(zip(allowed, arguments[count:], strict=False))
-    if function == "cumsum" and named.get("axis") is None:  # The frameworks' defaults differ.
-        raise UnsupportedError("it gives cumsum no axis")
+    needs_axis = function in _ALONG_ONE_AXIS if dialect == "keras3" else function == "cumsum"
+    if needs_axis and named.get("axis") is None:
+        raise UnsupportedError(f"it gives {function} no axis")
     named = {key: value for key, value in named.items() if key not in ("name", "stable")}
     for key, value in named.items():
-        if key not in allowed and value not in (None, False, "ASCENDING"):
+        # Zero leaves any option off but a reduction's `initial`.
+        is_off = value is None or (value in (False, "ASCENDING") and key != "initial")
+        if key not in allowed and not is_off:
             raise UnsupportedError(f"the option {key}={value!r} of {function} is not implemented")
     kept = {key: named[key] for key in allowed if named.get(key) is not None}
     if "key" in kept:
@@ -64,12 +75,7 @@ def function_call(
     constants = [operand for operand in operands if not isinstance(operand, Ref)]
     if not _is_constant([*kept.values(), *constants]) or None in constants:
         raise UnsupportedError(f"it passes {function} an argument that is computed")
-    options = {
-        "function": function,
-        "operands": [None if isinstance(operand, Ref) else operand for operand in operands],
-        "keywords": kept,
-    }
-    return options, tuple(operand for operand in operands if isinstance(operand, Ref))
+    return function_options(function, operands, kept)
 
 
 def _index(item: Any) -> Any:

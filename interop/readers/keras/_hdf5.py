@@ -11,7 +11,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from interop._errors import InteropError
+from interop._errors import InteropError, damaged
 from interop._limits import MAX_ENTRIES, check_entries, check_tensors
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -50,9 +50,7 @@ def read_hdf5(path: Path, origin: object, skip: Callable[[str], bool]) -> Conten
     except InteropError:
         raise
     except (OSError, KeyError, RuntimeError, SystemError, TypeError, ValueError) as error:
-        raise InteropError(
-            f"{origin} is a truncated or damaged HDF5 file ({error}). Download or save it again."
-        ) from error
+        raise damaged(f"The HDF5 file {origin}", error) from error
 
 
 def _walk(file: h5py.File, origin: object) -> Iterator[tuple[str, Any]]:

@@ -160,10 +160,11 @@ def _attention(config: Options, score: str | None = None) -> Translation:
     names = ["scale"] * bool(config["use_scale"]) + ["concat_score_weight"] * (score == "concat")
     options = {
         "score": score,
-        "causal": bool(config.get("causal")),
         "dropout": config.get("dropout", 0.0),
         "zero_masked": config.writer.version >= (3, 16),
     }
+    if config.get("causal"):  # Later releases say it in each call.
+        options["causal"] = True
     slots = [Slot(name, None) for name in names]
     return Translation("attention", options, slots, config.writer.merges_keep_mask)
 
@@ -189,7 +190,7 @@ def _copying(kind: str, *keys: str, keeps_mask: bool = False) -> Callable[[Optio
 
 
 _ACTIVATION_LAYERS = ("ReLU", "LeakyReLU", "ThresholdedReLU", "ELU")
-_MERGES = ("Add", "Subtract", "Multiply", "Average", "Maximum", "Minimum")
+MERGING_LAYERS = ("Add", "Subtract", "Multiply", "Average", "Maximum", "Minimum")
 _POOLS = [(reduce, rank) for reduce in ("Max", "Average") for rank in (1, 2)]
 
 LAYERS: dict[str, Callable[[Options], Translation]] = {
@@ -219,7 +220,7 @@ LAYERS: dict[str, Callable[[Options], Translation]] = {
     "GaussianNoise": partial(_dropout, noise="additive"),
     **{f"{r}Pooling{n}D": partial(_pool, reduce=r.lower(), rank=n) for r, n in _POOLS},
     **{f"Global{r}Pooling{n}D": partial(_global_pool, reduce=r.lower(), rank=n) for r, n in _POOLS},
-    **{name: partial(_merge, mode=name.lower()) for name in _MERGES},
+    **{name: partial(_merge, mode=name.lower()) for name in MERGING_LAYERS},
     "Concatenate": _concatenate,
     "Dot": _dot,
     "Attention": _attention,

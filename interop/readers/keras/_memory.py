@@ -11,11 +11,14 @@ import numpy as np
 
 from interop._description import AnyCell, Layer
 from interop._errors import InteropError, UnsupportedError
-from interop._source import Description, Hints
+from interop._hints import Hints
+from interop._names import unused_keras_name
+from interop._source import Description
 from interop.readers.keras._architecture import lists_layers, plan_layer
-from interop.readers.keras._assemble import Assembly, unused_name
-from interop.readers.keras._config import is_from_keras, plain
-from interop.readers.keras._plan import Plan
+from interop.readers.keras._assemble import Assembly
+from interop.readers.keras._config import is_from_keras
+from interop.readers.keras._json import plain
+from interop.readers.keras._plan import PYTHON_CODE, Plan, unrunnable
 from interop.readers.keras._recurrent import CELLS, RECURRENT, plan_cell
 from interop.readers.keras._writer import NEWEST_KERAS2, Writer
 
@@ -29,7 +32,7 @@ def read_object(source: Any) -> Description | Layer | AnyCell:
     tensors: dict[str, np.ndarray] = {}
     keys: dict[int, str] = {}
     for weight in _variables(source):
-        keys[id(weight)] = key = unused_name(getattr(weight, "path", weight.name), tensors)
+        keys[id(weight)] = key = unused_keras_name(getattr(weight, "path", weight.name), tensors)
         tensors[key] = np.array(weight.numpy())
     entry = _entry(source, package)
     if entry["class_name"] in CELLS:
@@ -41,8 +44,7 @@ def read_object(source: Any) -> Description | Layer | AnyCell:
         model = plan_layer(entry, writer)
         _bind(model, source, keys)
     else:
-        model = Plan(name=source.name, class_name=type(source).__name__, kind="")
-        model.refuse("it is Python code, which is never run")
+        model = unrunnable(source.name, type(source).__name__, PYTHON_CODE)
         for layer in dict.fromkeys(_innermost_layers(source)):
             model.members.append(plan_layer(_entry(layer, package), writer))
             _bind(model.members[-1], layer, keys)

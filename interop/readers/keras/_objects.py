@@ -8,14 +8,17 @@ from functools import partial
 
 import numpy as np
 
-from interop._source import Description, Hints
+from interop._hints import Hints
+from interop._names import unused_keras_name
+from interop._source import Description
 from interop.readers.keras._architecture import lists_layers, plan_layer
-from interop.readers.keras._assemble import Assembly, unused_name
+from interop.readers.keras._assemble import Assembly
 from interop.readers.keras._binding import bind_objects
-from interop.readers.keras._config import plain
 from interop.readers.keras._describe import Weights, describe
-from interop.readers.keras._infer import CELL_WEIGHTS, FoundCell, add_found_layers, cell_at
-from interop.readers.keras._plan import Plan
+from interop.readers.keras._found import CELL_WEIGHTS, FoundCell, cell_at
+from interop.readers.keras._infer import add_found_layers
+from interop.readers.keras._json import plain
+from interop.readers.keras._plan import PYTHON_CODE, Plan, unrunnable
 from interop.readers.keras._recurrent import RECURRENT
 from interop.readers.keras._trackable import Trackable
 from interop.readers.keras._writer import NEWEST_KERAS2, Writer
@@ -42,20 +45,19 @@ def read_object_graph(
     config = metadata.get(root)
     # tf.train.Checkpoint(model=...) puts the model one step down.
     models = [stored for stored in paths if "layer_with_weights-0" in stored.children]
+    # Only tf.keras writes this layout, so "hard_sigmoid" is never ambiguous in it.
+    writer = Writer.named(versions[0] if versions else keras_version or NEWEST_KERAS2, "tensorflow")
     weights = Weights(
         container=format,
         tensors=tensors,
         bind=partial(bind_objects, stored=models[0] if models else root),
         cells=list(_cells(paths)),
-        writer=Writer.named(versions[0], "tensorflow") if versions else None,
+        writer=writer,
     )
     if hints.architecture is not None or not metadata or (config and lists_layers(config)):
-        # Only tf.keras writes this layout, so "hard_sigmoid" is never ambiguous in it.
-        if weights.writer is None:
-            weights.writer = Writer.named(keras_version or NEWEST_KERAS2, "tensorflow")
         description = describe(weights, config, hints)
     else:
-        description = _describe_subclassed(weights, paths, metadata, hints)
+        description = _describe_subclassed(weights, writer, paths, metadata, hints)
     description.format = format
     description.skipped = [key for key in description.tensors if key.startswith(_METRICS)]
     for key in description.skipped:
@@ -93,15 +95,14 @@ def _cells(paths: dict[Trackable, list[str]]) -> Iterator[FoundCell]:
 
 def _describe_subclassed(
     weights: Weights,
+    writer: Writer,
     paths: dict[Trackable, list[str]],
     metadata: dict[Trackable, dict],
     hints: Hints,
 ) -> Description:
     """A model that is Python code. Each Keras layer in it still records its own config."""
-    writer = weights.writer or Writer.named(NEWEST_KERAS2, "tensorflow")
     assembly = Assembly(weights.tensors, writer, hints, weights.container)
-    outer = Plan(name="model", class_name="model", kind="")
-    outer.refuse("it is Python code, which is never run")
+    outer = unrunnable("model", "model", PYTHON_CODE)
     planned: list[list[str]] = []
     for stored, entry in metadata.items():  # Outer layers come first.
         path = paths[stored]
@@ -113,7 +114,7 @@ def _describe_subclassed(
             planned.append(path)
     description = assembly.finish(outer)
     rest = [cell for cell in weights.cells if not _is_planned(cell, outer)]
-    rest = [cell._replace(layer=unused_name(cell.layer, description.layers)) for cell in rest]
+    rest = [cell._replace(layer=unused_keras_name(cell.layer, description.layers)) for cell in rest]
     add_found_layers(description, rest, assembly.names, writer, hints)
     return description
 

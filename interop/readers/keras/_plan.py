@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from interop._graph import Graph
 
+PYTHON_CODE = "it is Python code, which is never run"  # Why a subclassed model cannot run.
+
 
 class Member(NamedTuple):
     """One of the cells of a StackedRNNCells, given the classes of all of them."""
@@ -70,6 +72,10 @@ class Plan:
         self.kind, self.slots = "unrunnable", []
         self.options = {"class_name": self.class_name, "reason": reason}
 
+    def identity(self, index: int) -> tuple[str, int]:
+        """Of a slot. Equal for the weights of a layer that is used in several nested models."""
+        return self.name + self.slots[index].owner, index
+
     def walk(self) -> Iterator[Plan]:
         yield self
         for member in self.members:
@@ -80,9 +86,19 @@ class Plan:
         return any(plan.slots for plan in self.walk())
 
     @property
+    def holds_opaque(self) -> bool:
+        return any(plan.is_opaque for plan in self.walk())
+
+    @property
     def is_opaque(self) -> bool:
         """Whether the layer may hold weights that its config does not tell of."""
         return self.kind == "unrunnable" and not self.members
+
+
+def unrunnable(name: str, class_name: str, reason: str) -> Plan:
+    plan = Plan(name=name, class_name=class_name, kind="unrunnable")
+    plan.refuse(reason)
+    return plan
 
 
 def owned(

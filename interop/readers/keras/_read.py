@@ -11,15 +11,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from interop._errors import InteropError
+from interop._errors import InteropError, damaged
 from interop._files import check_file, first_bytes
+from interop._hints import Hints
 from interop._limits import check_bytes, check_config
-from interop._source import Description, Hints
+from interop._source import Description
 from interop.readers.keras._binding import bind_lists, bind_paths, weight_name
-from interop.readers.keras._config import decode
 from interop.readers.keras._describe import Weights, describe
+from interop.readers.keras._found import cells_in_lists, cells_in_paths
 from interop.readers.keras._hdf5 import SIGNATURE, Contents, read_hdf5
-from interop.readers.keras._infer import cells_in_lists, cells_in_paths
+from interop.readers.keras._json import decode, read_json
 from interop.readers.keras._writer import Writer
 
 _CONFIG, _METADATA, _WEIGHTS = "config.json", "metadata.json", "model.weights.h5"
@@ -35,7 +36,7 @@ def recognises(path: Path) -> bool:
     if not path.is_file():
         return False
     start = first_bytes(path)
-    if start.startswith(SIGNATURE) or not start.startswith(b"PK"):
+    if not start.startswith(b"PK"):
         return start.startswith(SIGNATURE)
     try:
         with zipfile.ZipFile(path) as archive:
@@ -52,7 +53,7 @@ def read(path: Path, hints: Hints) -> Description:
     if first_bytes(path).startswith(SIGNATURE):
         return _read_hdf5(path, hints)
     with tempfile.TemporaryDirectory() as folder:
-        description = _read_folder(_unpack(path, Path(folder)), path, hints)
+        description = _read_folder(unpack(path, Path(folder)), path, hints)
     with zipfile.ZipFile(path) as archive:
         assets = [name for name in archive.namelist() if re.search(r"(^|/)assets/.*[^/]$", name)]
     return _with_assets(description, assets)
@@ -73,7 +74,7 @@ def _folder_in(archive: zipfile.ZipFile) -> str | None:
     return next((folder for folder in folders if folder + _METADATA in names), None)
 
 
-def _unpack(path: Path, destination: Path) -> Path:
+def unpack(path: Path, destination: Path) -> Path:
     """HDF5 seeks back and forth, which an entry of an archive does slowly, so it is unpacked."""
     try:
         with zipfile.ZipFile(path) as archive:
@@ -88,25 +89,17 @@ def _unpack(path: Path, destination: Path) -> Path:
     except InteropError:
         raise
     except _ARCHIVE_ERRORS as error:
-        raise InteropError(
-            f"{path} is a truncated or damaged .keras archive ({error}). Download or save it again."
-        ) from error
-
-
-def _read_json(path: Path, origin: Path) -> dict[str, Any]:
-    check_config(origin, path.stat().st_size)
-    return decode(path.read_bytes(), origin)
+        raise damaged(f"The .keras archive {path}", error) from error
 
 
 def _read_folder(folder: Path, origin: Path, hints: Hints) -> Description:
-    for name in (_CONFIG, _METADATA, _WEIGHTS):
-        check_file(folder / name)
-    version = str(_read_json(folder / _METADATA, origin).get("keras_version"))
+    check_file(folder / _WEIGHTS)
+    version = str(read_json(folder / _METADATA, origin).get("keras_version"))
     # Keras Core, numbered 0.1, became Keras 3.
     writer = Writer.named("3.0" if version.startswith("0.") else version)
     contents = read_hdf5(folder / _WEIGHTS, origin, _is_training_only)
     weights = _by_paths(contents, ".keras", writer)
-    return _described(weights, _read_json(folder / _CONFIG, origin), contents, hints)
+    return _described(weights, read_json(folder / _CONFIG, origin), contents, hints)
 
 
 def _read_hdf5(path: Path, hints: Hints) -> Description:

@@ -15,12 +15,12 @@ from interop._description import (
     Dropout,
     Kind,
     Layer,
-    Merge,
     MultiCell,
     Recurrent,
 )
 from interop._errors import UnsupportedError
 from interop._gates import gate_count
+from interop._keras_words import FLAGS, KINDS, MERGES
 from interop.readers.keras._cells import KERAS1_GATES, fuse_gates, keras_cell
 from interop.readers.keras._config import Options, activation_name, is_from_keras
 from interop.readers.keras._keras1 import upgrade
@@ -28,17 +28,9 @@ from interop.readers.keras._layers import activation
 from interop.readers.keras._plan import Member, Plan, Slot, owned
 from interop.readers.keras._writer import Writer
 
-_KINDS: dict[str, Kind] = {"SimpleRNN": "simple", "LSTM": "lstm", "GRU": "gru"}
 _CUDNN: dict[str, Kind] = {"CuDNNLSTM": "lstm", "CuDNNGRU": "gru"}
-CELLS = (*(f"{name}Cell" for name in _KINDS), "StackedRNNCells")
-RECURRENT = (*_KINDS, *_CUDNN, "RNN", "Bidirectional")
-MERGE_MODES: dict[Any, Merge] = {
-    "concat": "concat",
-    "sum": "sum",
-    "mul": "mul",
-    "ave": "average",
-    None: "pair",
-}
+CELLS = (*(f"{name}Cell" for name in KINDS), "StackedRNNCells")
+RECURRENT = (*KINDS, *_CUDNN, "RNN", "Bidirectional")
 
 Path = tuple[str | Member, ...]
 # Cells made so far, by their arrays and options, so that a shared cell stays one object.
@@ -77,8 +69,8 @@ def plan_recurrent(plan: Plan, config: Options) -> None:
 
 def _plan_bidirectional(plan: Plan, config: Options) -> None:
     writer, custom_backward = config.writer, config.get("backward_layer")
-    config.expect("merge_mode", *MERGE_MODES)
-    merge = MERGE_MODES[config["merge_mode"]]
+    config.expect("merge_mode", *MERGES)
+    merge = MERGES[config["merge_mode"]]
     entries = {
         "forward_layer": config["layer"],
         "backward_layer": custom_backward or config["layer"],
@@ -129,9 +121,8 @@ def _direction(class_name: str, config: Options, path: Path) -> _Direction:
     elif class_name in _CUDNN:
         cell = _one_cell(_CUDNN[class_name], config, path, cudnn=True)
     else:
-        cell = _one_cell(_KINDS[class_name], config, (*path, "cell"))
-    flags = ("return_sequences", "return_state", "stateful", "unroll")
-    options: dict[str, Any] = {flag: bool(config.get(flag)) for flag in flags}
+        cell = _one_cell(KINDS[class_name], config, (*path, "cell"))
+    options: dict[str, Any] = {flag: bool(config.get(flag)) for flag in FLAGS}
     if config.get("zero_output_for_mask"):
         options["masked_outputs"] = "zeros"
     else:
@@ -145,7 +136,7 @@ def plan_cell(entry: Mapping[str, Any], writer: Writer, path: Path = ()) -> Cell
     """Of an entry whose class is one of `CELLS`."""
     class_name, config = _open(entry, writer, CELLS)
     if class_name != "StackedRNNCells":
-        cell = _one_cell(_KINDS[class_name.removesuffix("Cell")], config, path)
+        cell = _one_cell(KINDS[class_name.removesuffix("Cell")], config, path)
     else:
         classes = tuple(inner["class_name"] for inner in config["cells"])
         members = [

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from interop._source import Hints
+from interop._hints import Hints
 from interop.readers.keras._config import activation_name
+from interop.readers.keras._json import objects_in
+from interop.readers.keras._layers import MERGING_LAYERS
 from interop.readers.keras._recurrent import RECURRENT
 from interop.readers.keras._writer import NEWEST_KERAS2, Writer
 
 _TAKE_MASKS: tuple[str, ...] = (*RECURRENT, "TimeDistributed", "GlobalAveragePooling1D", "Softmax")
 _TAKE_MASKS += ("Attention", "AdditiveAttention")
-_JOIN_MASKS = ("Add", "Subtract", "Multiply", "Average", "Maximum", "Minimum", "Concatenate")
+_JOIN_MASKS = (*MERGING_LAYERS, "Concatenate")
 # Until Keras had these, people wrote their own, with other approximations and slopes.
 _BUILT_IN_SINCE = {"gelu": (2, 4), "leaky_relu": (2, 6)}
 
 
 def writer_of(config: Mapping[str, Any], of_weights: Writer | None, hints: Hints) -> Writer:
     """The words of an architecture mean what the Keras that wrote the architecture meant."""
-    objects = list(_objects(config))
+    objects = list(objects_in(config))
     keys = {key for one in objects for key in one}
     keras2_only = keys & {"time_major", "batch_input_shape", "implementation"}
     if "keras_version" in config:
@@ -46,12 +48,12 @@ def writer_of(config: Mapping[str, Any], of_weights: Writer | None, hints: Hints
 def with_custom_activations(writer: Writer, config: Mapping[str, Any], hints: Hints) -> Writer:
     """Asks whether a name that this Keras did not have means what it means today."""
     keys = ("activation", "recurrent_activation", "inner_activation")
-    used = [one.get(key) for one in _objects(config) for key in keys]
+    used = [one.get(key) for one in objects_in(config) for key in keys]
     custom = [
         name
         for name, since in _BUILT_IN_SINCE.items()
         if writer.version < since and name in used
-        if hints.ask("model", f"standard_{name}", True) is not True
+        if not hints.flag("model", f"standard_{name}", True)
     ]
     return replace(writer, custom_activations=tuple(custom))
 
@@ -80,12 +82,3 @@ def _keras3(objects: list[Mapping[str, Any]], hints: Hints) -> Writer:
     if masked and (not (built or calls) or any(name in _JOIN_MASKS for name in classes)):
         return Writer.named(hints.ask("model", "keras_version", "3.15.0"))
     return Writer.named("3.15.0")
-
-
-def _objects(value: Any) -> Iterator[Mapping[str, Any]]:
-    if isinstance(value, Mapping):
-        yield value
-        value = list(value.values())
-    if isinstance(value, list):
-        for item in value:
-            yield from _objects(item)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, cast
 
 from interop._errors import InteropError, UnsupportedError
 from interop._graph import Graph, Input, Node, Operation, Ref
-from interop.readers.keras._config import dtype_policy
+from interop.readers._reachable import reachable
 from interop.readers.keras._functions import function_call
-from interop.readers.keras._plan import Plan
+from interop.readers.keras._plan import Plan, unrunnable
 from interop.readers.keras._writer import Writer
 
 _Key = tuple[str, int]  # A layer, and the number of one of its calls.
@@ -29,50 +29,6 @@ class _Call(NamedTuple):
     plan: Plan
     arguments: list[Any]
     keywords: dict[str, Any]
-
-
-def as_functional(config: Any) -> dict[str, Any]:
-    """A Sequential's config, rewritten as that of the Functional model that it equals."""
-    layers: list[dict[str, Any]] = []
-    inputs: list[list[Any]] = []
-
-    def chain(config: Any) -> list[Any]:
-        entries = list(config if isinstance(config, list) else config["layers"])
-        first = entries[0]
-        if first["class_name"] == "Merge" and "layers" in first["config"]:  # Keras 1's branches.
-            feed = [chain(branch["config"]) for branch in first["config"]["layers"]]
-        else:
-            if first["class_name"] == "InputLayer":
-                entries.pop(0)
-            else:
-                first = _implied_input(config, first, f"input_{len(inputs)}")
-            feed = [append(first, [])]
-            inputs.extend(feed)
-        for entry in entries:
-            feed = [append(entry, [feed])]
-        return feed[0]
-
-    def append(entry: Mapping[str, Any], inbound: list[Any]) -> list[Any]:
-        # Positions stand for names, which a Sequential does not need to keep apart.
-        key = f"{len(layers)}"
-        layers.append({**entry, "key": key, "inbound_nodes": inbound})
-        return [key, 0, 0]
-
-    output = chain(config)
-    rest = {} if isinstance(config, list) else config
-    return {**rest, "layers": layers, "input_layers": inputs, "output_layers": [output]}
-
-
-def _implied_input(config: Any, first: Mapping[str, Any], name: str) -> dict[str, Any]:
-    options = first["config"] if isinstance(first["config"], Mapping) else {}
-    shape = options.get("batch_input_shape")
-    if shape is None and isinstance(config, Mapping):
-        shape = config.get("build_input_shape")
-    dtype = options.get("input_dtype") or dtype_policy(options)
-    if not isinstance(shape, list) or any(isinstance(size, list | dict) for size in shape):
-        shape = None
-    implied = {"name": name, "batch_input_shape": shape, "dtype": dtype}
-    return {"class_name": "InputLayer", "config": implied}
 
 
 def wire(model: Plan, config: Mapping[str, Any], writer: Writer) -> Graph:
@@ -109,7 +65,10 @@ def wire(model: Plan, config: Mapping[str, Any], writer: Writer) -> Graph:
         raise InteropError(f"The layers of {model.name!r} form a cycle. Save it again.") from error
     sinks = [key for key in order if calls[key].plan.class_name in ("AddLoss", "AddMetric")]
     results = [call_of(tensor, offset_outputs) for tensor in outputs]
-    training_only = _upstream(sinks, needs) - _upstream(results, needs)
+    for_training, for_results = (
+        reachable(ends, lambda key: needs.get(key, ())) for ends in (sinks, results)
+    )
+    training_only = for_training - for_results
     order = [key for key in order if key not in training_only]
     sources |= {key: len(inputs) + position for position, key in enumerate(order)}
 
@@ -131,16 +90,6 @@ def wire(model: Plan, config: Mapping[str, Any], writer: Writer) -> Graph:
         output_structure=output_structure,
         dialect=writer.dialect,
     )
-
-
-def _upstream(ends: list[_Key], needs: Mapping[_Key, list[_Key]]) -> set[_Key]:
-    """These calls, and all whose results reach them."""
-    found, pending = set(), list(ends)
-    while pending:
-        if (key := pending.pop()) not in found:
-            found.add(key)
-            pending += needs.get(key, ())
-    return found
 
 
 def _counted_from_one(tensors: Iterable[_Tensor], calls: Mapping[_Key, _Call]) -> set[str]:
@@ -223,15 +172,17 @@ def _node(plan: Plan, arguments: list[Any], keywords: dict[str, Any], *, writer:
         if plan.kind == "function":
             fixed = dict(plan.options)
             plan = replace(plan)  # Its options depend on this call's constants.
-            plan.options, inputs = function_call(fixed.pop("function"), arguments, fixed | keywords)
+            plan.options, inputs = function_call(
+                fixed.pop("function"), arguments, fixed | keywords, writer.dialect
+            )
             return Node(cast(Operation, plan), inputs)
         if plan.kind != "unrunnable":
             return _layer_node(plan, arguments, dict(keywords), writer)
     except UnsupportedError as reason:
         # The layer itself is sound, so its weights still load; only this call cannot run.
-        plan = Plan(name=plan.name, class_name=plan.class_name, kind="", members=[plan])
-        plan.refuse(str(reason))
-        plan.members = [member for member in plan.members if member.kind != "function"]
+        members = [] if plan.kind == "function" else [plan]
+        plan = unrunnable(plan.name, plan.class_name, str(reason))
+        plan.members = members
     return Node(cast(Operation, plan), every_input)
 
 
@@ -249,8 +200,7 @@ def _layer_node(plan: Plan, arguments: list[Any], keywords: dict[str, Any], writ
     mask, training = keywords.pop("mask", None), keywords.pop("training", None)
     if not _only_tensors([arguments[:1], mask]) or len(arguments) > 1:
         raise UnsupportedError("it is called with constants or extra positional arguments")
-    if plan.kind == "attention" and keywords.pop("use_causal_mask", False):
-        plan.options["causal"] = True
+    causal = plan.kind == "attention" and bool(keywords.pop("use_causal_mask", False))
     if unknown := [key for key, value in keywords.items() if value not in (None, False)]:
         raise UnsupportedError(f"it is called with {unknown[0]}=, which is not implemented")
     masks = [mask[key] for key in sorted(mask)] if isinstance(mask, Mapping) else mask
@@ -263,6 +213,7 @@ def _layer_node(plan: Plan, arguments: list[Any], keywords: dict[str, Any], writ
         applies_mask=not (state and writer.dialect == "keras3"),
         forwards_masks=writer.forwards_given_masks,
         training=training if writer.pins_training and isinstance(training, bool) else None,
+        causal=causal,
     )
 
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from interop._errors import InteropError
+from interop._errors import InteropError, damaged
 from interop._extras import require
-from interop._files import check_file
+from interop._files import check_file, is_pattern
 from interop._limits import check_tensors
 
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -48,11 +48,7 @@ def read_checkpoint(prefix: Path) -> Checkpoint:
     except InteropError:
         raise
     except (tf.errors.OpError, RuntimeError, ValueError, IndexError, KeyError) as error:
-        reason = str(getattr(error, "message", error)).partition("\n")[0][:200]
-        raise InteropError(
-            f"The checkpoint {prefix} is truncated or damaged ({reason}). "
-            "Download or save all of its files again."
-        ) from error
+        raise damaged(f"The checkpoint {prefix}", error) from error
 
 
 def _read(prefix: Path, reader: Any) -> Checkpoint:
@@ -103,7 +99,7 @@ def _files_of(prefix: Path) -> list[Path]:
 @contextmanager
 def _without_wildcards(prefix: Path, files: list[Path]) -> Iterator[Path]:
     """TensorFlow takes a prefix for a glob pattern, so one such as `run[1]/model` needs links."""
-    if not set("*?[") & set(str(prefix)):
+    if not is_pattern(prefix):
         yield prefix
         return
     with tempfile.TemporaryDirectory() as folder:

@@ -11,7 +11,8 @@ import numpy as np
 from interop._errors import InteropError
 from interop._extras import require
 from interop._limits import check_bytes
-from interop.readers.tensorflow._dataflow import Dataflow, Node, Tensor, reachable
+from interop.readers._reachable import reachable
+from interop.readers.tensorflow._dataflow import Dataflow, Node, Tensor
 
 _NOT_NUMBERS = (7, 20, 21)  # In TensorFlow's DataType: string, resource and variant.
 _LARGE_MATRIX = 1 << 16  # Elements. No bias, axis or rate is computed from one.

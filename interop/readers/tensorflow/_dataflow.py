@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from interop.readers._reachable import reachable
 
 # Their results depend on the shape of their input and not on its values.
 SHAPE_OPS = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
@@ -129,17 +131,6 @@ class Dataflow:
             nodes,
             lambda node: (new for new in self._readers.get(node, ()) if new.op not in SHAPE_OPS),
         )
-
-
-def reachable(start: Iterable[Any], neighbours: Callable[[Any], Iterable[Any]]) -> set[Any]:
-    seen = set(start)
-    pending = list(seen)
-    while pending:
-        for item in neighbours(pending.pop()):
-            if item not in seen:
-                seen.add(item)
-                pending.append(item)
-    return seen
 
 
 def operand_orders(tensor: Tensor, op: str) -> list[tuple[Tensor, Tensor]]:

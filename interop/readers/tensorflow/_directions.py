@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from interop._description import Merge
-from interop.readers.tensorflow._dataflow import Node, Tensor, reachable
+from interop.readers._reachable import reachable
+from interop.readers.tensorflow._dataflow import Node, Tensor
 from interop.readers.tensorflow._holds import uncast
 from interop.readers.tensorflow._patterns import Patterns
 from interop.readers.tensorflow._towers import Sequence, Tower

@@ -7,12 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from interop._errors import InteropError
 from interop._extras import require
-from interop._limits import MAX_NESTING
+from interop._limits import check_graph
 from interop.readers.tensorflow._dataflow import Dataflow, Node, Tensor
-
-MAX_NODES = 1_000_000  # With every call inlined.
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _ENTERS = ("Enter", "RefEnter")
@@ -102,11 +99,7 @@ class _Inliner:
 
     def add_nodes(self, scope: _Scope) -> None:
         self._visited += len(scope.definitions) + 1
-        if self._visited > MAX_NODES or len(scope.position) > MAX_NESTING:
-            raise InteropError(
-                f"The graph has more than {MAX_NODES:,} operations or {MAX_NESTING} nested calls, "
-                "which are the limits. Export the recurrent part of the model alone."
-            )
+        check_graph("The graph", self._visited, len(scope.position))
         definitions = scope.definitions
         edges = {name: scope.back_edge(item) for name, item in definitions.items()}
         needs = {

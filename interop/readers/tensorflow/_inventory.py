@@ -8,11 +8,12 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from interop.readers._cells import unused_name
+from interop._names import unused_name
+from interop.readers._reachable import reachable
 from interop.readers.tensorflow._constants import Constants, stored_shape, variable_name
-from interop.readers.tensorflow._dataflow import Dataflow, Node, Tensor, reachable
-from interop.readers.tensorflow._names import (
-    CUDNN_BUFFER,
+from interop.readers.tensorflow._dataflow import Dataflow, Node, Tensor
+from interop.readers.tensorflow._names import CUDNN_BUFFER
+from interop.readers.tensorflow._scopes import (
     is_cell_variable,
     layer_scope,
     standard_cell,

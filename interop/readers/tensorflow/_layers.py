@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from interop import _description as described
-from interop._source import Description, Hints
-from interop.readers._cells import unused_name
+from interop._hints import Hints
+from interop._names import unused_name
+from interop._source import Description
 from interop.readers.tensorflow._constants import Constants
 from interop.readers.tensorflow._directions import Directions, Pair, Run
 from interop.readers.tensorflow._inline import dataflow
 from interop.readers.tensorflow._inventory import Inventory
-from interop.readers.tensorflow._named_cells import Options
-from interop.readers.tensorflow._names import layer_scope
+from interop.readers.tensorflow._options import Options
 from interop.readers.tensorflow._patterns import Dropped, Patterns
+from interop.readers.tensorflow._scopes import layer_scope
 from interop.readers.tensorflow._steps import Step, find_steps
 from interop.readers.tensorflow._threads import Thread, Threads
 from interop.readers.tensorflow._towers import Part, Skip, Towers

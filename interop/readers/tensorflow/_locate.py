@@ -63,7 +63,7 @@ def _from_name(path: Path) -> Files | None:
     if is_graph_def(start):
         return Files(graph=path)
     if is_saved_model(start):
-        return Files(path, path.parent / "variables" / "variables", saved_model=True)
+        return _saved_model(path)
     if path.name in (*_SAVED_MODEL_NAMES, "keras_metadata.pb", "fingerprint.pb"):
         return _saved_model_in(path.parent)
     if part := _PART.fullmatch(path.name):
@@ -73,7 +73,11 @@ def _from_name(path: Path) -> Files | None:
 
 def _saved_model_in(folder: Path) -> Files | None:
     graph = next((folder / name for name in _SAVED_MODEL_NAMES if (folder / name).exists()), None)
-    return Files(graph, folder / "variables" / "variables", saved_model=True) if graph else None
+    return _saved_model(graph) if graph else None
+
+
+def _saved_model(graph: Path) -> Files:
+    return Files(graph, graph.parent / "variables" / "variables", saved_model=True)
 
 
 def _checkpoint(prefix: Path) -> Files:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -10,21 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from interop._description import AnyCell, Cell, Kind, MultiCell
-from interop._errors import InteropError, UnsupportedError
+from interop._description import Cell, Kind
+from interop._errors import UnsupportedError
 from interop._gates import gate_count, reorder
-from interop._limits import MAX_ENTRIES
-from interop._source import Hints
 from interop.readers._cells import as_weights
+from interop.readers.tensorflow._options import Options
+from interop.readers.tensorflow._scopes import CELL_SCOPES
 
-FUSED_CELLS = ("lstm_fused_cell", "lstm_block_wrapper", "LSTMBlockFusedCell")
-CELL_SCOPES: dict[str, Kind] = {
-    **dict.fromkeys(("basic_rnn_cell", "BasicRNNCell"), "simple"),
-    **dict.fromkeys(("gru_cell", "GRUCell", "GRUBlockCell", "cudnn_compatible_gru_cell"), "gru"),
-    **dict.fromkeys(("basic_lstm_cell", "BasicLSTMCell", "lstm_cell", "LSTMCell"), "lstm"),
-    **dict.fromkeys(("LSTMBlockCell", *FUSED_CELLS), "lstm"),
-    "cudnn_compatible_lstm_cell": "lstm",
-}
 # Applied in order to a variable's lower-cased name within its cell.
 _RENAMES = (
     (r"(^|/)linear/", r"\1"),
@@ -39,69 +30,6 @@ _RENAMES = (
     (r"^b_c$", "candidate/bias"),
 )
 _PEEPHOLES = ("w_i_diag", "w_f_diag", "w_o_diag")
-_ACTIVATIONS = (
-    *("tanh", "sigmoid", "relu", "relu6", "leaky_relu", "elu", "selu", "gelu", "silu"),
-    *("softplus", "softsign", "linear", "hard_sigmoid_keras2", "hard_sigmoid_keras3"),
-)
-
-
-class Options:
-    """What the user says of one layer. Each option is asked for once, and checked."""
-
-    def __init__(self, layer: str, hints: Hints) -> None:
-        self._layer, self._hints = layer, hints
-        self._answers: dict[str, Any] = {}
-
-    def given(self, option: str) -> bool:
-        return bool({option, f"{self._layer}.{option}"} & set(self._hints.values))
-
-    def flag(self, option: str, default: bool) -> bool:
-        return self._ask(option, default, "True or False", lambda value: isinstance(value, bool))
-
-    def cells_only(self) -> bool:
-        """Never asked for, because a cell without its wrapper is not the layer."""
-        return self.given("cells_only") and self.flag("cells_only", False)
-
-    def cells_only_remedy(self) -> str:
-        return f"values={{'{self._layer}.cells_only': True}} loads its cells without that."
-
-    def cell_class(self) -> str:
-        classes = tuple(CELL_SCOPES)
-        return self._ask("class", None, f"one of {classes}", classes.__contains__)
-
-    def count(self, option: str, default: int) -> int:
-        def valid(value: Any) -> bool:
-            return isinstance(value, int) and 0 < value <= MAX_ENTRIES
-
-        return self._ask(option, default, "a positive whole number", valid)
-
-    def number(self, option: str, default: float) -> float:
-        return self._ask(option, default, "a number", _is_number)
-
-    def clip(self, option: str) -> float | None:
-        def valid(value: Any) -> bool:
-            return value is None or (_is_number(value) and value > 0)
-
-        return self._ask(option, None, "a positive number or None", valid)
-
-    def activation(self) -> str:
-        return self._ask("activation", "tanh", f"one of {_ACTIVATIONS}", _ACTIVATIONS.__contains__)
-
-    def _ask(self, option: str, default: Any, wanted: str, is_valid: Any) -> Any:
-        if option not in self._answers:
-            self._answers[option] = self._hints.ask(self._layer, option, default)
-        if not is_valid(value := self._answers[option]):
-            raise InteropError(f"{self._layer}.{option} is {value!r}. Pass {wanted}.")
-        return value
-
-
-def widths(cell: AnyCell) -> tuple[int, int]:
-    """Of the input and of the output."""
-    if isinstance(cell, Cell):
-        return len(cell.kernel), len(cell.recurrent_kernel)
-    if isinstance(cell, MultiCell):
-        return widths(cell.cells[0])[0], widths(cell.cells[-1])[1]
-    return widths(cell.cell)
 
 
 def named_cell(
@@ -209,7 +137,3 @@ def _current_names(variables: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]
         pieces = [parts[number] for number in sorted(parts)]
         arrays[name] = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
     return arrays
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float | np.number) and math.isfinite(value)

@@ -13,7 +13,6 @@ import numpy as np
 from interop._description import (
     AnyCell,
     Bidirectional,
-    Kind,
     Layer,
     MultiCell,
     Recurrent,
@@ -21,17 +20,20 @@ from interop._description import (
     Stack,
 )
 from interop._errors import UnsupportedError
-from interop._source import Description, Hints
-from interop.readers._cells import unused_name
-from interop.readers.tensorflow._named_cells import (
+from interop._hints import Hints
+from interop._names import unused_name
+from interop._parts import in_features, state_widths
+from interop._source import Description
+from interop.readers.tensorflow._named_cells import named_cell
+from interop.readers.tensorflow._options import Options
+from interop.readers.tensorflow._scopes import (
+    CELL,
     CELL_SCOPES,
     FUSED_CELLS,
-    Options,
-    named_cell,
-    widths,
+    is_cell_variable,
+    layer_scope,
 )
 
-_CELL = re.compile(rf"(?:.*/)?(?P<cell>{'|'.join(CELL_SCOPES)})(_\d+)?/", re.DOTALL)
 _PATH = re.compile(
     r"(?P<base>.*?)"
     r"(?:(?<![^/])cell_(?P<level>\d+)/(?:bidirectional_rnn/)?(?=[fb]w/))?"
@@ -39,10 +41,8 @@ _PATH = re.compile(
     r"(?P<depths>(?:(?:multi_rnn_cell|MultiRNNCell)/[cC]ell_?\d+/)*)",
     re.DOTALL,
 )
-_INNER_SCOPE = re.compile(r"(?i).*cell(_?\d+)?|gates|candidate|while|read|.*ReadVariableOp(_\d+)?")
 # The scopes and variables of tf.contrib's wrappers that have weights of their own.
 _WRAPPER = re.compile(r"(?i)(attention(_?cell)?|put_?projection|embedding)_?wrapper|/carry_[wb]$")
-_DIRECTION = re.compile(r"(?i)(/|_|^)(fw|bw|(forward|backward)_\w+)$")
 CUDNN_BUFFER = (
     "Its weights are only in cuDNN's buffer, which does not record its sizes. Fetch that tensor "
     "with TensorFlow and pass it to interop.from_cudnn."
@@ -64,31 +64,6 @@ class _Address(NamedTuple):
     level: int
     direction: str
     depths: tuple[int, ...]
-
-
-def standard_cell(name: str) -> tuple[str, Kind] | None:
-    """The scope and the kind of the TensorFlow cell that a variable of this name belongs to."""
-    match = _CELL.match(name)
-    return (match[0], CELL_SCOPES[match["cell"]]) if match else None
-
-
-def variable_scope(name: str) -> str:
-    """The scope of the variable's cell if that is one of TensorFlow's, else its own."""
-    cell = standard_cell(name)
-    return cell[0] if cell else name.rpartition("/")[0]
-
-
-def is_cell_variable(name: str) -> bool:
-    """Whether the name suggests any cell, custom ones too."""
-    return bool(re.search(r"(?i)cell(_?\d+)?/|recurrent_kernel", name))
-
-
-def layer_scope(name: str, *, paired: bool = False) -> str:
-    """The name for the layer that has this variable: its scope, up to that of the cell."""
-    parts = re.sub(r"/part_\d+$", "", name).split("/")[:-1]
-    cut = next((at for at, part in enumerate(parts) if _INNER_SCOPE.fullmatch(part)), len(parts))
-    scope = "/".join(parts[: max(cut, 1)])
-    return (_DIRECTION.sub("", scope) if paired else scope) or "rnn"
 
 
 def add_named_layers(description: Description, candidates: list[str], hints: Hints) -> None:
@@ -136,14 +111,15 @@ def _group_by_cell(
     others = []
     for key in sorted(tensors):
         given = next((f"{scope}/" for scope in named if key.startswith(f"{scope}/")), None)
-        match = _CELL.match(key)
+        match = CELL.match(key)
         scope = given or (match and match[0])
         if not scope:
             others.append(key)
             continue
         if scope not in cells:
             usual = match["cell"] if match and not given else None
-            cells[scope] = _Variables(scope, usual or Options(scope[:-1], hints).cell_class(), {})
+            cell_class = usual or hints.choice(scope[:-1], "class", None, CELL_SCOPES)
+            cells[scope] = _Variables(scope, cell_class, {})
         cells[scope].arrays[key.removeprefix(scope)] = tensors[key]
     return list(cells.values()), others
 
@@ -186,7 +162,7 @@ def _layer(cells: Mapping[_Address, _Variables], options: Options) -> Layer:
         # One cell given for both directions leaves variables for the first alone.
         if set(built) == {"fw"} and options.flag("shared_directions", True):
             built["bw"] = built["fw"]
-        sizes = [widths(cell) for cell in built.values()]
+        sizes = [_widths(cell) for cell in built.values()]
         if len({inputs for inputs, _ in sizes} | {width or sizes[0][0]}) > 1:
             raise UnsupportedError(f"The widths of its cells do not fit together. {_NEEDS_GRAPH}")
         width = sum(outputs for _, outputs in sizes)
@@ -208,13 +184,13 @@ def _tower(cells: Mapping[tuple[int, ...], _Variables], options: Options) -> Any
         cell = named_cell(cell_class, scope, arrays, options)
         # cuDNN has no residuals, so its cells have one only if the user says so.
         wraps = options.given("residual") or not cell_class.startswith("cudnn")
-        same_width = len(set(widths(cell))) == 1
+        same_width = len(set(_widths(cell))) == 1
         return Residual(cell) if same_width and wraps and options.flag("residual", False) else cell
     stack = [
         _tower({at[1:]: cells[at] for at in cells if at[0] == depth}, options)
         for depth in _consecutive({at[0] for at in cells})
     ]
-    sizes = [widths(cell) for cell in stack]
+    sizes = [_widths(cell) for cell in stack]
     if any(below[1] != above[0] for below, above in pairwise(sizes)):
         raise UnsupportedError(f"The widths of its stacked cells do not fit. {_NEEDS_GRAPH}")
     cudnn = next(iter(cells.values())).cell_class.startswith("cudnn")
@@ -231,3 +207,8 @@ def _consecutive(numbers: set[int]) -> range:
             + _NEEDS_GRAPH
         )
     return range(len(numbers))
+
+
+def _widths(cell: AnyCell) -> tuple[int, int]:
+    """Of the input and of the output."""
+    return in_features(cell), state_widths(cell)[-1]

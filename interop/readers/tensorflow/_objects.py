@@ -11,8 +11,8 @@ from typing import Any
 from interop._errors import InteropError
 from interop._limits import check_config, check_entries
 from interop.readers.keras import Trackable
-from interop.readers.tensorflow._names import is_cell_variable, standard_cell
 from interop.readers.tensorflow._protos import parse_file
+from interop.readers.tensorflow._scopes import is_cell_variable, standard_cell
 
 
 def keras_metadata(graph_file: Path, meta_graph: Any) -> dict[int, str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from interop._errors import InteropError
+from interop._errors import InteropError, damaged
 from interop._extras import require
 from interop._files import check_file, first_bytes
 from interop._limits import check_bytes
@@ -32,10 +32,7 @@ def parse(kind: str, data: bytes, source: Path, *, text: bool = False, into: Any
         else:
             message.ParseFromString(data)
     except (DecodeError, text_format.ParseError, UnicodeError, RecursionError) as error:
-        raise InteropError(
-            f"{source} is truncated or damaged: it is not a whole {kind}. "
-            "Download or save it again."
-        ) from error
+        raise damaged(source, error) from error
     return message
 
 

@@ -7,14 +7,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from interop._errors import InteropError
+from interop._errors import InteropError, in_brief
 from interop._files import check_file, first_bytes
-from interop._source import Description, Hints
+from interop._hints import Hints
+from interop._source import Description
 from interop.readers import keras
 from interop.readers.tensorflow._checkpoint import Checkpoint, read_checkpoint
 from interop.readers.tensorflow._layers import GraphLayers
 from interop.readers.tensorflow._locate import Files, locate
-from interop.readers.tensorflow._names import add_named_layers, standard_cell, variable_scope
+from interop.readers.tensorflow._names import add_named_layers
 from interop.readers.tensorflow._objects import (
     keras_metadata,
     keras_objects,
@@ -22,6 +23,7 @@ from interop.readers.tensorflow._objects import (
     tf1_cell_names,
 )
 from interop.readers.tensorflow._protos import parse, read_meta_graph
+from interop.readers.tensorflow._scopes import standard_cell, variable_scope
 
 _KERAS_OF_TF1 = "2.1.6-tf"
 _WORTH_COLLECTING = 64 << 20  # Bytes.
@@ -135,7 +137,7 @@ def _from_graph(graph_file: Path, meta_graph: Any, checkpoint: Checkpoint, hints
     except _MALFORMED as error:
         raise InteropError(
             f"{graph_file} is not a complete, valid TensorFlow graph "
-            f"({type(error).__name__}: {str(error)[:200]!r}). Download or save it again."
+            f"({in_brief(error)!r}). Download or save it again."
         ) from error
     unstored = graph.inventory.unstored()
     if unstored and not graph.description.layers and not graph.inventory.applied_scopes():

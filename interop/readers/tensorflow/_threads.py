@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from interop.readers.tensorflow._dataflow import Node, Tensor, reachable
+from interop.readers._reachable import reachable
+from interop.readers.tensorflow._dataflow import Node, Tensor
 from interop.readers.tensorflow._holds import release, uncast
 from interop.readers.tensorflow._patterns import Dropped, Patterns
 from interop.readers.tensorflow._steps import FUSED_OPS, Step

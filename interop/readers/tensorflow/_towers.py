@@ -8,7 +8,8 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from interop.readers.tensorflow._dataflow import SHAPE_OPS, Node, Tensor, operand_orders, reachable
+from interop.readers._reachable import reachable
+from interop.readers.tensorflow._dataflow import SHAPE_OPS, Node, Tensor, operand_orders
 from interop.readers.tensorflow._holds import ARRAY_READS, is_counter, mask_lengths, release
 from interop.readers.tensorflow._patterns import Dropped, Patterns
 from interop.readers.tensorflow._steps import FUSED_OPS, Step
@@ -32,6 +33,8 @@ _TAKING_A_STEP = (
     "Const",
 )
 _MAX_RESIDUALS = 256  # Around the cells of one tower.
+_COMPUTED_INPUT = "Its input is computed within the step ({}), as in a decoder."
+_CHANGED_OUTPUT = "Its output goes through more operations within the step ({})."
 
 
 class Sequence(NamedTuple):
@@ -117,13 +120,9 @@ class Towers:
         inputs = self._read_from(x)
         tower = Tower(parts, inputs, best and self._written_to(written[best]))
         if writes and best is None:
-            last = next(iter(written))
-            return (
-                tower,
-                f"Its output goes through more operations within the step ({last.node.name}).",
-            )
+            return tower, _CHANGED_OUTPUT.format(next(iter(written)).node.name)
         if inputs is None:
-            return tower, f"Its input is computed within the step ({x.node.name}), as in a decoder."
+            return tower, _COMPUTED_INPUT.format(x.node.name)
         if any(thread.lengths and thread.lengths.node.loop == top.loop for thread in tower.threads):
             return tower, "A flag that the loop computes decides which steps it skips."
         return tower, None
@@ -188,7 +187,7 @@ class Towers:
             and not x.node.op.startswith("Placeholder")
         )
         if x.node in later or (inside and x.op not in _TAKING_A_STEP):
-            return f"Its input is computed within the step ({x.node.name}), as in a decoder."
+            return _COMPUTED_INPUT.format(x.node.name)
         scaled = {operand for item in self._patterns.dropouts for operand in item.inputs}
         for reader in self._flow.consumers(last_output) if scope else ():
             understood = (
@@ -199,9 +198,7 @@ class Towers:
                 or reader.op == "Cond"
             )
             if not understood and reader.node.name.startswith(str(scope)):
-                return (
-                    f"Its output goes through more operations within the step ({reader.node.name})."
-                )
+                return _CHANGED_OUTPUT.format(reader.node.name)
         return None
 
     def _is_zero(self, tensor: Tensor) -> bool:

@@ -8,10 +8,10 @@ import numpy as np
 
 from interop._description import AnyCell, Cell, Dropout
 from interop._gates import GATE_ORDERS, reorder, split_biases
+from interop._keras_words import CLASS_NAMES
 from interop._parts import hidden_features, unusual_features, without_dropout
 from interop.writers.keras._target import Keras
 
-_CLASSES = {"simple": "SimpleRNN", "lstm": "LSTM", "gru": "GRU"}
 _CANDIDATES = "hgn"  # The blocks that take activation_fn; the others take gate_fn.
 
 
@@ -55,4 +55,4 @@ def keras_cell(keras: Keras, wrapped: AnyCell) -> KerasCell:
         columns = np.repeat(scales, hidden_features(cell))
         weights = [(array * columns).astype(array.dtype) for array in weights]
     weights = [reorder(array, cell.kind, target="keras") for array in weights]
-    return KerasCell(_CLASSES[cell.kind], options, weights)
+    return KerasCell(CLASS_NAMES[cell.kind], options, weights)

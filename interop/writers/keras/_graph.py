@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-
-from interop._graph import Graph, Input, Operation, Ref
-from interop._parts import cells_of
-from interop._probes import Port
-from interop.describe._recipes import sequence_count
+from interop._graph import MASKED_SCORE, Graph, Input, Operation, Ref
+from interop._parts import cells_of, sequence_count
+from interop._ports import Port
+from interop.model._inputs import nested
 from interop.writers.keras import _merges as merges
 from interop.writers.keras._layers import layers_for
 from interop.writers.keras._masks import (
@@ -24,8 +22,6 @@ from interop.writers.keras._masks import (
 )
 from interop.writers.keras._recurrent import RecurrentCalls
 from interop.writers.keras._target import Keras
-
-_VERY_LOW = -1e9  # The score that Keras gives a masked position.
 
 
 def build_model(
@@ -49,18 +45,12 @@ def build_model(
     values = [with_callers_mask(keras, x) if callers_mask else Value(x) for x in inputs]
     outputs = [value.tensor for value in _Builder(keras).graph(graph, values)]
     model = keras.package.Model(
-        _nested(graph.input_structure, inputs),
-        _nested(graph.output_structure, outputs),
+        nested(graph.input_structure, inputs),
+        nested(graph.output_structure, outputs),
         name=keras.name(graph.name),
     )
     keras.finish()
     return model
-
-
-def _nested(structure: Any, tensors: list[Any]) -> Any:
-    if len(jax.tree.leaves(structure)) != len(tensors):
-        return tensors
-    return jax.tree.map(tensors.__getitem__, structure)
 
 
 class _Builder:
@@ -85,7 +75,7 @@ class _Builder:
                 values = [v._replace(mask=m) for v, m in zip(values, masks, strict=True)]
                 travelling = masks[0] if given and node.forwards_masks else travelling
             states = [fetch(ref).tensor for ref in node.initial_state]
-            results.append(self._call(node.operation, values, travelling, states))
+            results.append(self._call(node.operation, values, travelling, states, node.causal))
         return [fetch(ref) for ref in graph.outputs]
 
     def _call(
@@ -94,6 +84,7 @@ class _Builder:
         values: list[Value],
         travelling: Mask | None,
         states: Sequence[Any] = (),
+        causal: bool = False,
     ) -> list[Value]:
         keras, kind = self._keras, operation.kind
         onward = travelling if operation.keeps_mask else None
@@ -115,9 +106,11 @@ class _Builder:
         if operation not in self._made:
             self._made[operation] = layers_for(keras, operation, len(values[0].tensor.shape))
         layers = self._made[operation]
-        if kind in ("merge", "concatenate", "attention"):
-            join = merges.attend if kind == "attention" else merges.merge
-            return [join(keras, operation, layers[0], values)]
+        if kind in ("merge", "concatenate"):
+            return [merges.merge(keras, operation, layers[0], values)]
+        if kind == "attention":
+            causal = causal or operation.options.get("causal", False)
+            return [merges.attend(keras, layers[0], values, causal=causal)]
         if kind == "dot":
             return [Value(layers[0]([unmasked(keras, value) for value in values]))]
         return [self._single(operation, layers, values[0], onward)]
@@ -128,7 +121,7 @@ class _Builder:
         keras, op, options = self._keras, self._keras.op, operation.options
         tensor, mask, attached = value
         if operation.kind == "softmax" and mask is not None:
-            scores = layers[0](op("where", mask.tensor, tensor, _VERY_LOW))
+            scores = layers[0](op("where", mask.tensor, tensor, MASKED_SCORE))
             zeroed = op("where", mask.tensor, scores, 0.0) if options["zero_masked"] else scores
             return Value(zeroed, onward)
         averages = options.get("reduce") == "average" and options.get("rank") == 1

@@ -6,6 +6,7 @@ from functools import partial, reduce
 from typing import Any
 
 from interop._graph import Operation
+from interop.describe._recipes import fill_masked, first_feature
 from interop.writers.keras._masks import Mask, Value, unmasked
 from interop.writers.keras._target import Keras
 
@@ -34,15 +35,8 @@ def _combined(
 ) -> Mask | None:
     op, present = keras.op, [value.mask for value in values if value.mask]
     if joins_time:
-
-        def whole(value: Value) -> Any:
-            if value.mask is not None:
-                return value.mask.tensor
-            steps = op("get_item", value.tensor, key=["...", 0])
-            return op("cast", op("ones_like", steps), dtype="bool")
-
         axis = operation.options["axis"] % len(values[0].tensor.shape)
-        return Mask(lambda: op("concatenate", *map(whole, values), axis=axis))
+        return Mask(lambda: op("concatenate", *(_valid_steps(keras, v) for v in values), axis=axis))
     needs_all = operation.options["mask_rule"] == "all"
     if not needs_all and len(present) < len(values):
         return None
@@ -58,7 +52,7 @@ def _leaving_masked_out(keras: Keras, mode: str, values: list[Value]) -> Any:
     def otherwise(value: Value, other: Any) -> Any:
         if value.mask is None:
             return value.tensor
-        return op("where", op("expand_dims", value.mask.tensor, axis=-1), value.tensor, other)
+        return fill_masked(op, value.tensor, value.mask.tensor, other)
 
     def either(left: Value, right: Value) -> Mask | None:
         a, b = left.mask, right.mask
@@ -76,16 +70,18 @@ def _leaving_masked_out(keras: Keras, mode: str, values: list[Value]) -> Any:
     return reduce(extreme, values).tensor
 
 
-def attend(keras: Keras, operation: Operation, layer: Any, values: list[Value]) -> Value:
+def attend(keras: Keras, layer: Any, values: list[Value], *, causal: bool) -> Value:
     tensors = [unmasked(keras, value) for value in values]
-    arguments: dict[str, Any] = {"use_causal_mask": True} if operation.options["causal"] else {}
+    arguments: dict[str, Any] = {"use_causal_mask": True} if causal else {}
     if any(value.mask for value in values[:2]):
-        steps = [keras.op("get_item", tensor, key=["...", 0]) for tensor in tensors[:2]]
-        arguments["mask"] = [
-            value.mask.tensor
-            if value.mask
-            else keras.op("cast", keras.op("ones_like", own), dtype="bool")
-            for value, own in zip(values, steps, strict=False)
-        ]
+        arguments["mask"] = [_valid_steps(keras, value) for value in values[:2]]
     attended = Value(layer(tensors, **arguments), None, values[0].mask or values[1].mask)
     return Value(unmasked(keras, attended), values[0].mask)
+
+
+def _valid_steps(keras: Keras, value: Value) -> Any:
+    """The mask as a tensor, all True where there is none."""
+    if value.mask is not None:
+        return value.mask.tensor
+    ones = keras.op("ones_like", first_feature(keras.op, value.tensor))
+    return keras.op("cast", ones, dtype="bool")

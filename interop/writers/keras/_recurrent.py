@@ -6,16 +6,24 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from interop._description import AnyCell, Bidirectional, Cell, Layer, MultiCell, Residual
+import jax
+
+from interop._description import (
+    AnyCell,
+    Bidirectional,
+    Cell,
+    Merge,
+    MultiCell,
+    Recurrent,
+    Residual,
+)
 from interop._graph import Operation
+from interop._keras_words import FLAGS, MERGE_MODES
 from interop._parts import cells_of, is_time_major, levels_of, state_count, without_dropout
 from interop.describe import _recipes as recipes
 from interop.writers.keras._cells import keras_cell
 from interop.writers.keras._masks import Mask, Value, after_sequence_layer, call_with_mask
 from interop.writers.keras._target import Keras
-
-MERGE_MODES = {"concat": "concat", "sum": "sum", "mul": "mul", "average": "ave", "pair": None}
-_FLAGS = ("return_sequences", "return_state", "stateful", "unroll")
 
 
 class RecurrentCalls:
@@ -27,7 +35,7 @@ class RecurrentCalls:
         self._as_keras = operation.kind == "recurrent"
         as_jaxrnn = {"return_sequences": True, "return_state": return_state}
         self._options = operation.options if self._as_keras else as_jaxrnn
-        self._flags = {flag: self._options.get(flag, False) for flag in _FLAGS}
+        self._flags = {flag: self._options.get(flag, False) for flag in FLAGS}
         self._flags["trainable"] = operation.trainable
         self._zeros = self._options.get("masked_outputs", "zeros") == "zeros"
         self._made: list[Any] = []
@@ -55,7 +63,7 @@ class RecurrentCalls:
             outputs = [self._swap_axes(output) for output in outputs]
         return outputs, self._finals
 
-    def _level(self, level: Layer, value: Value) -> list[Value]:
+    def _level(self, level: Recurrent | Bidirectional, value: Value) -> list[Value]:
         if isinstance(level, Bidirectional):
             sides = level.forward, level.backward
             # Keras's wrapper zeroes masked steps, and gives each side half of the states.
@@ -67,8 +75,8 @@ class RecurrentCalls:
                 self._aligned(side, value, reverse=bool(index)) for index, side in enumerate(sides)
             ]
             return [Value(tensor, value.mask) for tensor in self._merge(level.merge, both)]
-        cell, reverse = level.cell, level.reverse  # type: ignore[union-attr]
-        in_keras_order = reverse and not level.keep_order  # type: ignore[union-attr]
+        cell, reverse = level.cell, level.reverse
+        in_keras_order = reverse and not level.keep_order
         if self._as_keras:
             return self._native(value, cell, reverse=reverse)
         if in_keras_order and value.mask is None and type(without_dropout(cell)) is Cell:
@@ -93,7 +101,7 @@ class RecurrentCalls:
         return Value(self._flip(output.tensor), value.mask) if flips else output
 
     def _native(
-        self, value: Value, *sides: AnyCell, reverse: bool = False, merge: str = "concat"
+        self, value: Value, *sides: AnyCell, reverse: bool = False, merge: Merge = "concat"
     ) -> list[Value]:
         keras = self._keras
         if self._used == len(self._made):
@@ -103,14 +111,14 @@ class RecurrentCalls:
         arguments = {"initial_state": states} if states else {}
         # Keras 3 overlooks an attached mask when a layer is given states too.
         called = call_with_mask(keras, layer, value, explicit=bool(states), **arguments)
-        results, count = keras.flatten(called), 2 if merge == "pair" else 1
+        results, count = jax.tree.leaves(called), 2 if merge == "pair" else 1
         self._finals += results[count:]
         if not self._flags["return_sequences"]:
             return [Value(tensor) for tensor in results[:count]]
         attached = after_sequence_layer(keras, value)
         return [Value(tensor, value.mask, attached) for tensor in results[:count]]
 
-    def _new_layer(self, sides: tuple[AnyCell, ...], reverse: bool, merge: str) -> Any:
+    def _new_layer(self, sides: tuple[AnyCell, ...], reverse: bool, merge: Merge) -> Any:
         keras = self._keras
         if len(sides) == 1:
             layer, weights = self._one_way(sides[0], self._name, reverse)
@@ -142,7 +150,7 @@ class RecurrentCalls:
         weights = [array for cell in cells for array in cell.weights]
         return keras.layer("RNN", made, name=name, **flags), weights
 
-    def _merge(self, merge: str, both: list[Value]) -> list[Any]:
+    def _merge(self, merge: Merge, both: list[Value]) -> list[Any]:
         op, tensors = self._keras.op, [side.tensor for side in both]
         if merge == "pair":
             return tensors

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from itertools import count
 from typing import Any, NoReturn
 
 import numpy as np
 
-from interop._errors import UnsupportedError
-from interop._extras import require
-from interop.describe._recipes import python_index
+from interop._errors import cannot_express
+from interop._extras import require, require_keras
+from interop._graph import python_index
+from interop._names import unused_name
 
 # clip(slope * x + 0.5, 0, 1) is the other generation's function of a scaled x.
 _SLOPES = {"hard_sigmoid_keras2": 0.2, "hard_sigmoid_keras3": 1 / 6}
@@ -27,22 +29,17 @@ class Keras:
 
     def __init__(self, generation: int, dtype: str = "float32") -> None:
         self.generation, self.dtype = generation, dtype
-        self.package = require(
-            "keras" if generation == 3 else "tf_keras", f"Exporting to Keras {generation}"
-        )
+        self.package = require_keras(generation, f"Running Keras {generation}")
         self._names: set[str] = set()
         self._weights: list[tuple[Callable[[], Any], list[np.ndarray]]] = []
 
     def refuse(self, feature: str, able: str = "a SavedModel") -> NoReturn:
-        raise UnsupportedError(
-            f"Keras {self.generation} cannot express {feature}. Export to {able} instead."
-        )
+        raise cannot_express(f"Keras {self.generation}", feature, able)
 
     def name(self, wanted: str) -> str:
         """An unused name that TensorFlow takes as a scope and HDF5 as one group."""
-        name = stem = re.sub(r"[^A-Za-z0-9_]", "_", wanted).lstrip("_") or "layer"
-        while name in self._names:
-            name = f"{stem}_{len(self._names)}" if name == stem else f"{name}_"
+        stem = re.sub(r"[^A-Za-z0-9_]", "_", wanted).lstrip("_") or "layer"
+        name = unused_name(stem, self._names, numbers=count(len(self._names)))
         self._names.add(name)
         return name
 
@@ -59,19 +56,27 @@ class Keras:
         for layer, weights in self._weights:
             layer().set_weights(weights)
 
-    def activation(self, activation: str | Mapping[str, Any]) -> tuple[str, float]:
+    def activation(self, activation: str) -> tuple[str, float]:
         """Keras's name for a function, and the factor by which its argument must be scaled."""
         if activation == "hard_tanh" and self.generation == 2:
             self.refuse("the activation hard_tanh", "Keras 3 or a SavedModel")
-        if isinstance(activation, str) and activation in _SLOPES:
+        if activation in _SLOPES:
             own = _SLOPES[f"hard_sigmoid_keras{self.generation}"]
             return "hard_sigmoid", _SLOPES[activation] / own
-        return "swish" if activation == "silu" and self.generation == 2 else str(activation), 1.0
+        return "swish" if activation == "silu" and self.generation == 2 else activation, 1.0
 
     def op(self, function: str, *operands: Any, **keywords: Any) -> Any:
         """Applies a function of `keras.ops`. Its result carries no mask."""
         if function == "get_item":
             return operands[0][python_index(keywords["key"])]
+        if function == "where_rows":
+            condition, x, y = operands
+            for _ in x.shape[len(condition.shape) :]:
+                condition = self.op("expand_dims", condition, axis=-1)
+            return self.op("where", condition, x, y)
+        if function == "typed_mean":
+            mean, dtype = self.op("mean", *operands, **keywords), operands[0].dtype
+            return mean if mean.dtype == dtype else self.op("cast", mean, dtype=dtype)
         if function in ("concatenate", "stack"):
             operands = (list(operands),)
         if self.generation == 3:
@@ -106,10 +111,3 @@ class Keras:
         for _ in indices.shape[2:]:
             indices = indices[..., 0]
         return tf.gather(x, indices, axis=1, batch_dims=1)
-
-    def flatten(self, nested: Any) -> list[Any]:
-        if isinstance(nested, Mapping):
-            nested = [nested[key] for key in sorted(nested)]
-        if not isinstance(nested, list | tuple):
-            return [nested]
-        return [leaf for item in nested for leaf in self.flatten(item)]

@@ -1,7 +1,5 @@
 """PyTorch's modules and state dicts, and cuDNN's buffer."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -19,8 +17,8 @@ from tests.interop.export.modules import (
     simple,
     stack,
 )
+from tests.interop.references import CUDNN_SIZES, cudnn_reference
 
-CUDNN = np.load(Path(__file__).parents[2] / "data" / "cudnn_reference.npz")
 CASES = {
     "projected towers": (
         lambda: both(
@@ -62,9 +60,9 @@ def test_pytorch_gives_our_outputs_and_the_file_loads_back(name, tmp_path):
 
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 def test_the_buffer_has_the_layout_and_outputs_of_real_cudnn(kind):
-    sizes = {"in_features": 5, "hidden_features": 7, "num_layers": 2, "bidirectional": True}
-    real = CUDNN[f"{kind}:buffer"]
-    buffer = interop.to_cudnn(interop.from_cudnn(real, kind=kind, **sizes))
+    reference = cudnn_reference(kind)
+    real = reference["buffer"]
+    buffer = interop.to_cudnn(interop.from_cudnn(real, kind=kind, **CUDNN_SIZES))
     gates = 4 if kind == "lstm" else 3
     matrices = real.size - 8 * gates * 7
     assert buffer.dtype == real.dtype
@@ -73,8 +71,8 @@ def test_the_buffer_has_the_layout_and_outputs_of_real_cudnn(kind):
     np.testing.assert_allclose(ours.sum(1), theirs.sum(1), atol=1e-6)
     if kind == "gru":  # The reset gate scales one of the candidate's biases.
         np.testing.assert_array_equal(ours[:, :, 2], theirs[:, :, 2])
-    again = interop.from_cudnn(buffer, kind=kind, **sizes)
-    inputs, lengths, outputs = (CUDNN[f"{kind}:{key}"] for key in ("inputs", "lengths", "outputs"))
+    again = interop.from_cudnn(buffer, kind=kind, **CUDNN_SIZES)
+    inputs, lengths, outputs = (reference[key] for key in ("inputs", "lengths", "outputs"))
     assert_close(outputs_of(again, inputs, lengths), outputs)
 
 

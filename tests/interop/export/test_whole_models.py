@@ -1,17 +1,14 @@
 """Keras models that were loaded, and go back out to the other generation."""
 
-import json
-from pathlib import Path
-
 import numpy as np
 import pytest
 from flax import nnx
 
 import interop
 from tests.interop.keras import architectures, helpers
-from tests.interop.keras.helpers import assert_close, keras_of, randomised, run_keras, save
-
-MODELS = Path(__file__).parents[4] / "shared" / "models"
+from tests.interop.keras.helpers import chain, keras_of, randomised, run_keras, save
+from tests.interop.references import MODELS, published
+from tests.support import assert_close
 
 
 @pytest.mark.parametrize(
@@ -31,8 +28,8 @@ def test_the_other_generation_gives_the_same_outputs(architecture, package, targ
 
 
 def small_model(keras, *more):
-    layers = [keras.Input((4, 3)), keras.layers.SimpleRNN(5, name="rnn"), *more]
-    return randomised(keras.Sequential([*layers, keras.layers.Dense(2, name="head")]))
+    layers = keras.layers
+    return chain(keras, layers.SimpleRNN(5, name="rnn"), *more, layers.Dense(2, name="head"))
 
 
 def test_a_fine_tuned_model_is_served_at_any_length(tmp_path):
@@ -55,15 +52,9 @@ def test_a_layer_that_cannot_run_is_named(name, tmp_path):
 
 
 def test_a_published_keras_1_model_opens_in_keras_3(tmp_path):
-    keras, folder = keras_of("keras"), MODELS / "keras1-lstm-neural-complete"
-    if not folder.is_dir():
-        pytest.skip("The published models are not here.")
-    entry = json.loads((folder / "source.json").read_text())["load"]["entry"]
-    interop.export(interop.load(folder / entry), tmp_path / "new.keras")
-    model, reference = (
-        keras.models.load_model(tmp_path / "new.keras"),
-        np.load(folder / "reference.npz"),
-    )
+    keras = keras_of("keras")
+    source, reference, _ = published(MODELS / "keras1-lstm-neural-complete")
+    model = keras.models.load_model(interop.export(source, tmp_path / "new.keras").path)
     assert_close(reference["model:output0"], run_keras(model, reference["model:input0"]))
 
 
@@ -74,10 +65,26 @@ def test_bidirectional_around_a_backward_layer(package, sequences, tmp_path):
     inner = keras.layers.SimpleRNN(2, go_backwards=True, return_sequences=sequences)
     other = None if package == "tf_keras" else keras.layers.SimpleRNN(2)
     both = keras.layers.Bidirectional(inner, backward_layer=other)
-    source = randomised(keras.Sequential([keras.Input((6, 3)), keras.layers.Masking(), both]))
+    source = chain(keras, keras.layers.Masking(), both)
     model, expected = interop.load(save(source, tmp_path / "a.h5")), run_keras(source, inputs)
     assert_close(helpers.run_jitted(model, inputs), expected)
     assert "inputs[:, ::-1]" in model.notes[0]
     assert_close(run_keras(interop.to_keras(model), inputs), expected)
     with pytest.raises(interop.UnsupportedError, match="go_backwards"):
         interop.from_keras(both)
+
+
+def test_tensorflows_own_functions_and_one_causal_call_keep_their_meaning():
+    keras, tf = keras_of("tf_keras"), pytest.importorskip("tensorflow")
+    x, attention = keras.Input((6, 3)), keras.layers.Attention()
+    y = keras.layers.SimpleRNN(helpers.BATCH, return_sequences=True)(x)  # As wide as the batch.
+    outputs = [
+        tf.compat.v1.where(y[:, 0, 0] > 0, y[:, 1], y[:, 2]),
+        tf.reduce_mean(tf.cast(9.0 * y, "int32"), axis=1),
+        attention([y, y], use_causal_mask=True),
+        attention([y, y]),
+    ]
+    source, inputs = randomised(keras.Model(x, outputs)), helpers.sequences()
+    model, expected = interop.from_keras(source), run_keras(source, inputs)
+    assert_close(helpers.run_jitted(model, inputs), expected)
+    assert_close(run_keras(interop.to_keras(model), inputs), expected)

@@ -170,9 +170,10 @@ def pointwise(k):
 def attention(k):
     layers, inputs = k.layers, [_steps(k), _steps(k)]
     query, value = (layers.Masking()(x) for x in inputs)
-    attended = layers.Attention(use_scale=True)([query, value], use_causal_mask=True)
+    shared = layers.Attention(use_scale=True)
     outputs = [
-        layers.GRU(5)(attended),
+        layers.GRU(5)(shared([query, value], use_causal_mask=True)),
+        shared([query, value]),
         layers.Attention(score_mode="concat")([query, value, inputs[0]]),
         layers.AdditiveAttention()([query, value]),
         layers.GlobalAveragePooling1D()(value),

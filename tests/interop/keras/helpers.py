@@ -68,16 +68,6 @@ def run_jitted(model, inputs):
     return jax.jit(lambda model, inputs: model(inputs))(model, inputs)
 
 
-def assert_close(actual, expected, tolerance=1e-5):
-    actual, expected = (jax.tree.leaves(tree) for tree in (actual, expected))
-    assert len(actual) == len(expected)
-    for position, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-        assert np.shape(ours) == tuple(theirs.shape), f"output {position}"
-        np.testing.assert_allclose(
-            ours, theirs, atol=tolerance, rtol=tolerance, err_msg=f"output {position}"
-        )
-
-
 def content(description):
     """What decides a description's results, in a form that can be compared."""
     config = Blueprint.of(description).config
@@ -89,3 +79,7 @@ def content(description):
 
 def assert_reads_as(description, path, hints=None):
     assert content(read(path, hints)) == content(description)
+
+
+def chain(keras, *layers, shape=(STEPS, FEATURES)):
+    return randomised(keras.Sequential([keras.Input(shape), *layers]))

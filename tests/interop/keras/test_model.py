@@ -18,7 +18,6 @@ from tests.interop.keras.helpers import (
     STEPS,
     VALID,
     VOCABULARY,
-    assert_close,
     content,
     keras_of,
     randomised,
@@ -29,6 +28,7 @@ from tests.interop.keras.helpers import (
     tokens,
     vectors,
 )
+from tests.support import assert_close
 
 
 @pytest.fixture(scope="module")

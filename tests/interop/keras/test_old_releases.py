@@ -8,14 +8,15 @@ import numpy as np
 import pytest
 
 import interop
+from interop._hints import Hints
 from interop._load import read
-from interop._source import Hints
+from tests.interop.h5_files import write_layers
 from tests.interop.keras.helpers import (
     FEATURES,
     STEPS,
     VALID,
-    assert_close,
     assert_reads_as,
+    chain,
     keras_of,
     randomised,
     run_jitted,
@@ -23,20 +24,12 @@ from tests.interop.keras.helpers import (
     sequences,
     vectors,
 )
+from tests.support import assert_close
 
 
 def write_keras1(path, config, layers):
-    with h5py.File(path, "w") as file:
-        if config is not None:
-            file.attrs["keras_version"] = np.bytes_("1.2.2")
-            file.attrs["model_config"] = np.bytes_(json.dumps(config))
-        root = file if config is None else file.create_group("model_weights")
-        root.attrs["layer_names"] = np.array(list(layers), "S")
-        for layer, weights in layers.items():
-            group = root.create_group(layer)
-            group.attrs["weight_names"] = np.array(list(weights), "S")
-            group.update(weights)
-    return path
+    version = {} if config is None else {"keras_version": "1.2.2"}
+    return write_layers(path, layers, config, **version)
 
 
 def by_gate(layer, fused, stored):
@@ -162,8 +155,7 @@ def repacked(archive, path, version, rename=lambda key: key):
 def stacked(keras):
     sequence = {"return_sequences": True}
     layers = [keras.layers.SimpleRNN(5, **sequence), keras.layers.SimpleRNN(5, **sequence)]
-    inputs = keras.Input((STEPS, FEATURES))
-    return randomised(keras.Sequential([inputs, keras.layers.Masking(), *layers]))
+    return chain(keras, keras.layers.Masking(), *layers)
 
 
 @pytest.mark.parametrize(

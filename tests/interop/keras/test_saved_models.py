@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 
 import interop
+from interop._hints import Hints
 from interop._load import read
-from interop._source import Hints
 from tests.interop.keras.architectures import cells, nested, tagger
 from tests.interop.keras.helpers import (
     FEATURES,
     STEPS,
-    assert_close,
     assert_reads_as,
     keras_of,
     randomised,
@@ -18,6 +17,7 @@ from tests.interop.keras.helpers import (
     save,
     sequences,
 )
+from tests.support import assert_close
 
 
 @pytest.mark.parametrize("architecture", [tagger, nested, cells])

@@ -8,18 +8,18 @@ import pytest
 
 import interop
 import jaxrnn
+from interop._hints import Hints
 from interop._load import read
-from interop._source import Hints
 from tests.interop.keras.helpers import (
     FEATURES,
     PACKAGES,
     STEPS,
-    assert_close,
     keras_of,
     randomised,
     save,
     sequences,
 )
+from tests.support import assert_close
 
 
 def scale_layer(keras):
@@ -97,6 +97,18 @@ def test_an_option_that_is_not_implemented_is_never_ignored(
     assert operation.weights
     assert list(found.refused) == ["second"] * (layer == "second")
     assert list(found.layers) == ["first", "second"][: 1 + (layer != "second")]
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "reason"),
+    [("max", {"axis": 1, "initial": 0}, "initial=0"), ("softmax", {"axis": None}, "no axis")],
+)
+def test_an_option_of_a_function_is_never_ignored(function, options, reason):
+    keras = keras_of("keras")
+    x = keras.Input((STEPS, FEATURES))
+    y = getattr(keras.ops, function)(keras.layers.SimpleRNN(2)(x), **options)
+    with pytest.raises(interop.UnsupportedError, match=reason):
+        interop.from_keras(keras.Model(x, y))(sequences())
 
 
 def test_recurrent_layer_inside_a_custom_one_loads_on_request(tmp_path):

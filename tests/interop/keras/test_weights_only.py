@@ -7,23 +7,19 @@ import numpy as np
 import pytest
 
 import interop
+from interop._hints import Hints
 from interop._load import read
-from interop._source import Hints
 from tests.interop.keras.helpers import (
     FEATURES,
     PACKAGES,
     STEPS,
-    assert_close,
+    chain,
     keras_of,
-    randomised,
     save,
     save_apart,
     sequences,
 )
-
-
-def chain(keras, *layers):
-    return randomised(keras.Sequential([keras.Input((STEPS, FEATURES)), *layers]))
+from tests.support import assert_close
 
 
 @pytest.mark.parametrize(
@@ -71,7 +67,7 @@ def test_values_settle_the_open_options(package, tmp_path):
     model = interop.load(path, values={**options, "gru.recurrent_activation": slope})
     assert_close(model.layers["gru"](sequences()), layer(sequences()))
     assert [assumption.given for assumption in model.assumptions] == [True] * 3
-    with pytest.raises(interop.InteropError, match="Give True or False"):
+    with pytest.raises(interop.InteropError, match=r"go_backwards is 'no'.*True, False"):
         interop.load(path, values={"go_backwards": "no"}, assume_defaults=True)
 
 

@@ -3,11 +3,10 @@
 import pytest
 
 import interop
-from interop._source import Hints
+from interop._hints import Hints
 from tests.interop.keras.architectures import ARCHITECTURES
 from tests.interop.keras.helpers import (
     PACKAGES,
-    assert_close,
     assert_reads_as,
     content,
     keras_of,
@@ -17,6 +16,7 @@ from tests.interop.keras.helpers import (
     save,
     save_apart,
 )
+from tests.support import assert_close
 
 
 @pytest.mark.parametrize("package", PACKAGES)

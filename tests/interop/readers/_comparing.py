@@ -28,10 +28,3 @@ def run(layer, inputs=INPUTS, lengths=None, carry=None):
     quick = jax.jit(call, compiler_options={"xla_backend_optimization_level": 0})
     final, outputs = quick(inputs, carry or None)
     return jax.tree.leaves(final), outputs
-
-
-def assert_close(actual, expected):
-    """Arrays or lists of them."""
-    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        assert np.shape(a) == np.shape(b)
-        np.testing.assert_allclose(a, b, atol=1e-5, rtol=1e-5)

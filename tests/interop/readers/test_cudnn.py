@@ -1,29 +1,21 @@
 """`from_cudnn` against buffers and outputs of real cuDNN."""
 
-from pathlib import Path
-
 import jax
 import numpy as np
 import pytest
 
 import interop
 import jaxrnn
+from interop._cudnn_layout import buffer_layout
 from interop._errors import InteropError
-from interop.readers.cudnn import buffer_layout
-from tests.interop.readers._comparing import assert_close
-
-SIZES = {"in_features": 5, "hidden_features": 7, "num_layers": 2, "bidirectional": True}
-
-
-def reference(kind):
-    with np.load(Path(__file__).parents[2] / "data" / "cudnn_reference.npz") as file:
-        return {key.removeprefix(f"{kind}:"): file[key] for key in file if key.startswith(kind)}
+from tests.interop.references import CUDNN_SIZES, cudnn_reference
+from tests.support import assert_close
 
 
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 def test_outputs_states_and_gradients(kind):
-    real = reference(kind)
-    layers = interop.from_cudnn(real["buffer"], kind=kind, **SIZES)
+    real = cudnn_reference(kind)
+    layers = interop.from_cudnn(real["buffer"], kind=kind, **CUDNN_SIZES)
     assert isinstance(layers, jaxrnn.StackedRNN)
 
     def loss(inputs):
@@ -39,8 +31,8 @@ def test_outputs_states_and_gradients(kind):
 
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 def test_the_layout_is_that_of_the_real_buffer(kind):
-    real = reference(kind)
-    pieces = [real[f"torch.{name}"].ravel() for name, _ in buffer_layout(kind, **SIZES)]
+    real = cudnn_reference(kind)
+    pieces = [real[f"torch.{name}"].ravel() for name, _ in buffer_layout(kind, **CUDNN_SIZES)]
     np.testing.assert_array_equal(np.concatenate(pieces), real["buffer"])
 
 
@@ -55,4 +47,4 @@ def test_the_layout_is_that_of_the_real_buffer(kind):
 )
 def test_wrong_sizes(change, message):
     with pytest.raises(InteropError, match=message):
-        interop.from_cudnn(np.zeros(2072), **({"kind": "lstm"} | SIZES | change))
+        interop.from_cudnn(np.zeros(2072), **({"kind": "lstm"} | CUDNN_SIZES | change))

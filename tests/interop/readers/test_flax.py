@@ -7,7 +7,8 @@ from flax import linen, nnx
 
 import interop
 from interop._errors import InteropError, UnsupportedError
-from tests.interop.readers._comparing import BATCH, FEATURES, INPUTS, assert_close, random
+from tests.interop.readers._comparing import BATCH, FEATURES, INPUTS, random
+from tests.support import assert_close, random_like, randomized
 
 CELLS = [
     ("LSTMCell", {"gate_fn": jax.nn.hard_sigmoid}),
@@ -17,19 +18,13 @@ CELLS = [
 ]
 
 
-def randomised(shapes):
-    leaves, structure = jax.tree.flatten(shapes)
-    return structure.unflatten(random(*leaf.shape, seed=n) for n, leaf in enumerate(leaves))
-
-
 def nnx_cell(name, **options):
     cell = nnx.eval_shape(lambda: getattr(nnx, name)(FEATURES, 6, rngs=nnx.Rngs(0), **options))
-    nnx.update(cell, randomised(nnx.state(cell, nnx.Param)))
-    return cell
+    return randomized(cell)
 
 
 def linen_variables(module, *arguments):
-    return randomised(jax.eval_shape(module.init, jax.random.key(0), *arguments))
+    return random_like(jax.eval_shape(module.init, jax.random.key(0), *arguments))
 
 
 def carry_of(name):

@@ -6,16 +6,8 @@ import pytest
 import interop
 from interop._errors import InteropError, UnsupportedError
 from interop._load import read
-from tests.interop.readers._comparing import (
-    BATCH,
-    FEATURES,
-    INPUTS,
-    LENGTHS,
-    STEPS,
-    assert_close,
-    random,
-    run,
-)
+from tests.interop.readers._comparing import BATCH, FEATURES, INPUTS, LENGTHS, STEPS, random, run
+from tests.support import assert_close
 
 onnx = pytest.importorskip("onnx")
 helper = onnx.helper
@@ -190,6 +182,12 @@ def test_local_functions(tmp_path):
     onnx.save_model(model, path)
     with pytest.raises(InteropError, match="nested calls"):
         read(path)
+
+
+def test_the_limit_on_operations_holds_without_functions(tmp_path, monkeypatch):
+    monkeypatch.setattr("interop._limits.MAX_OPERATIONS", 0)
+    with pytest.raises(InteropError, match="more than 0 operations"):
+        read(save(graph_of("GRU")[0], tmp_path / "model.onnx"))
 
 
 def test_damaged_and_oversized_models(tmp_path):

@@ -12,15 +12,8 @@ import jaxrnn
 from interop._errors import InteropError, UnrecordedError, UnsupportedError
 from interop._limits import LIMIT_VARIABLE
 from interop._load import read
-from tests.interop.readers._comparing import (
-    BATCH,
-    FEATURES,
-    INPUTS,
-    LENGTHS,
-    assert_close,
-    random,
-    run,
-)
+from tests.interop.readers._comparing import BATCH, FEATURES, INPUTS, LENGTHS, random, run
+from tests.support import assert_close
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -166,7 +159,7 @@ def test_truncated_and_oversized_files(tmp_path, network, form, monkeypatch):
         patch.setenv(LIMIT_VARIABLE, "100")
         read(path)
     path.write_bytes(path.read_bytes()[:-200])
-    with pytest.raises(InteropError, match=r"truncated|not a complete"):
+    with pytest.raises(InteropError, match="truncated"):
         read(path)
 
 

@@ -90,7 +90,7 @@ def test_another_model_fails_and_one_layer_can_be_compared_alone(keras_file):
 def test_a_fault_in_the_reader_shows_even_without_an_architecture(tmp_path, monkeypatch):
     keras = helpers.keras_of("keras")
     layer = keras.layers.GRU(5, go_backwards=True)
-    model = helpers.randomised(keras.Sequential([keras.Input((4, 3)), layer]))
+    model = helpers.chain(keras, layer)
     model.save_weights(path := tmp_path / "model.weights.h5")
     options = {"assume_defaults": True, "values": {"go_backwards": True}}
     report = interop.verify(path, **options)
@@ -203,6 +203,6 @@ def test_a_model_that_gives_nan_in_keras_is_not_called_a_mismatch(tmp_path):
 
 def test_a_saved_model_of_recurrent_layers_alone_is_compared_whole(tmp_path):
     keras = helpers.keras_of("tf_keras")
-    source = helpers.randomised(keras.Sequential([keras.Input((4, 3)), keras.layers.SimpleRNN(2)]))
+    source = helpers.chain(keras, keras.layers.SimpleRNN(2))
     report = interop.verify(helpers.save(source, tmp_path / "saved", save_traces=False))
     assert report.ok and not report.not_compared

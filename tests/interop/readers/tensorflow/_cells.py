@@ -4,7 +4,7 @@ from tests.interop.readers.tensorflow._writing import cells, tf, v1
 
 
 class Custom:
-    """A cell from a function `step(x, state, variable)`, under the variable scope `name`."""
+    """A cell from a function `step(x, state)`, under the variable scope `name`."""
 
     def __init__(self, name, state_size, output_size, step):
         self.name, self.state_size, self.output_size, self.step = (

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import interop
-from interop._source import Hints
+from interop._hints import Hints
 from interop.verification._tf1_graph import graph_runners
-from tests.interop.readers._comparing import FEATURES, INPUTS, LENGTHS, assert_close, random, run
+from tests.interop.readers._comparing import FEATURES, INPUTS, LENGTHS, random, run
+from tests.support import assert_close
 
 tf = pytest.importorskip("tensorflow")
 v1 = tf.compat.v1
@@ -56,7 +57,9 @@ class Written:
     variables: dict
 
     def check(self, layer):
-        final, outputs = run(layer, INPUTS, self.lengths, self.carry)
+        self._check_results(*run(layer, INPUTS, self.lengths, self.carry))
+
+    def _check_results(self, final, outputs):
         assert_close(outputs, self.outputs)
         if self.final:
             assert_close(final, self.final)
@@ -71,10 +74,7 @@ class Written:
     def check_own_graph(self):
         (runner,) = graph_runners(self.path, Hints()).values()
         assert runner.problem is None
-        final, outputs = runner(INPUTS, self.lengths, self.carry)
-        assert_close(outputs, self.outputs)
-        if self.final:
-            assert_close(final, self.final)
+        self._check_results(*runner(INPUTS, self.lengths, self.carry))
 
 
 @contextmanager

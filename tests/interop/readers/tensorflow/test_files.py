@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from interop._errors import InteropError
+from interop._hints import Hints
 from interop._limits import LIMIT_VARIABLE
 from interop._load import read
-from interop._source import Hints
 from tests.interop.readers.tensorflow._writing import cells, dynamic, tf, v1, write
 
 DATA = "model.data-00000-of-00001"

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 import interop
 import jaxrnn
 from interop._description import Dropout
+from interop._hints import Hints
 from interop._load import read
-from interop._source import Hints
 from interop.verification._tf1_graph import graph_runners
-from tests.interop.readers._comparing import FEATURES, INPUTS, assert_close, run
+from tests.interop.readers._comparing import FEATURES, INPUTS, run
 from tests.interop.readers.tensorflow import _cells
 from tests.interop.readers.tensorflow._writing import (
     bidirectional,
@@ -24,6 +24,7 @@ from tests.interop.readers.tensorflow._writing import (
     v1,
     write,
 )
+from tests.support import assert_close
 
 
 def full_lstm(**options):

@@ -7,19 +7,15 @@ import pytest
 
 import interop
 from interop._errors import InteropError, UnrecordedError
+from interop._hints import Hints
 from interop._load import read
-from interop._source import Hints
 from interop.verification._tf1_graph import graph_runners
-from tests.interop.readers._comparing import FEATURES, INPUTS, assert_close, random, run
+from tests.interop.keras.helpers import chain
+from tests.interop.readers._comparing import FEATURES, INPUTS, run
 from tests.interop.readers.tensorflow._writing import cells, save_arrays, tf, v1, write
+from tests.support import assert_close
 
 SIGNATURE = [tf.TensorSpec([None, INPUTS.shape[1], FEATURES])]
-
-
-def model_of(keras, *layers):
-    model = keras.Sequential([keras.Input(INPUTS.shape[1:]), *layers])
-    model.set_weights([random(*w.shape, seed=n) for n, w in enumerate(model.get_weights())])
-    return model
 
 
 def assert_layers_give(model, expected):
@@ -33,7 +29,7 @@ def assert_layers_give(model, expected):
 def keras2():
     keras = pytest.importorskip("tf_keras")
     gru = keras.layers.GRU(6, "relu", "hard_sigmoid", return_sequences=True)
-    return model_of(keras, gru, keras.layers.Dense(2))
+    return chain(keras, gru, keras.layers.Dense(2), shape=INPUTS.shape[1:])
 
 
 def test_a_checkpoint_needs_its_architecture_or_its_options(tmp_path, keras2):
@@ -98,7 +94,9 @@ def test_a_keras_3_export_is_read_from_its_graph(tmp_path):
         pytest.skip("Keras 3 runs on another backend.")
     inner = keras.layers.GRU(6, recurrent_activation="hard_sigmoid", return_sequences=True)
     gru = keras.layers.GRU(2, "silu", reset_after=False, use_bias=False, return_sequences=True)
-    source = model_of(keras, keras.layers.Bidirectional(inner, "ave", name="both"), gru)
+    source = chain(
+        keras, keras.layers.Bidirectional(inner, "ave", name="both"), gru, shape=INPUTS.shape[1:]
+    )
     source.export(tmp_path, verbose=False)
     model = interop.load(tmp_path)
     assert not model.assumptions
@@ -117,7 +115,7 @@ def test_frozen_functions(tmp_path, lowered):
         keras.layers.LSTM(6, recurrent_dropout=0.5, **options),
         keras.layers.SimpleRNN(2, unroll=True, **options),
     ]
-    source = model_of(keras, *layers)
+    source = chain(keras, *layers, shape=INPUTS.shape[1:])
     function = tf.function(source).get_concrete_function(*SIGNATURE)
     frozen = convert_variables_to_constants_v2(function, lower_control_flow=lowered)
     (tmp_path / "frozen.pb").write_bytes(frozen.graph.as_graph_def().SerializeToString())

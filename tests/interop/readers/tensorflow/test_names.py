@@ -4,8 +4,8 @@ import pytest
 
 import interop
 from interop._errors import InteropError, UnrecordedError, UnsupportedError
+from interop._hints import Hints
 from interop._load import read
-from interop._source import Hints
 from tests.interop.readers._comparing import FEATURES, random
 from tests.interop.readers.tensorflow import _cells
 from tests.interop.readers.tensorflow._writing import (
@@ -95,6 +95,12 @@ def test_bad_values(lstm, values):
         read(lstm.path, Hints(values=values, assume_defaults=True))
 
 
+def renamed(arrays, renames):
+    for new_name, old_name in renames.items():
+        arrays = {name.replace(new_name, old_name): array for name, array in arrays.items()}
+    return arrays
+
+
 def test_names_of_tensorflow_0(tmp_path, lstm):
     old = {
         "kernel/part_": "W_",
@@ -103,9 +109,7 @@ def test_names_of_tensorflow_0(tmp_path, lstm):
         "rnn/lstm_cell": "RNN/LSTMCell",
     }
     old |= {f"w_{gate}_diag": f"W_{gate.upper()}_diag" for gate in "ifo"}
-    arrays = lstm.variables
-    for new_name, old_name in old.items():
-        arrays = {name.replace(new_name, old_name): array for name, array in arrays.items()}
+    arrays = renamed(lstm.variables, old)
     model = interop.load(save_arrays(tmp_path / "old", arrays), values=FULL_LSTM)
     lstm.check(model.layers["RNN"])
 
@@ -129,9 +133,7 @@ def test_other_old_names(tmp_path):
         },
     }
     for layer, renames in generations.items():
-        arrays = written.variables
-        for new_name, old_name in renames.items():
-            arrays = {name.replace(new_name, old_name): array for name, array in arrays.items()}
+        arrays = renamed(written.variables, renames)
         model = interop.load(save_arrays(tmp_path / layer, arrays), assume_defaults=True)
         written.check(model.layers[layer])
 

@@ -4,12 +4,13 @@ import pytest
 
 import interop
 from interop._errors import UnsupportedError
+from interop._hints import Hints
 from interop._load import read
-from interop._source import Hints
 from interop.verification._tf1_graph import graph_runners
-from tests.interop.readers._comparing import FEATURES, INPUTS, assert_close, run
+from tests.interop.readers._comparing import FEATURES, INPUTS, run
 from tests.interop.readers.tensorflow._cells import Custom, linear, lstm_like
 from tests.interop.readers.tensorflow._writing import cells, dynamic, static, tf, v1, write
+from tests.support import assert_close
 
 
 def normalised(x, _):

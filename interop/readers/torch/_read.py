@@ -1,50 +1,35 @@
-"""PyTorch state dicts, pickled or in safetensors, and PyTorch modules in memory."""
+"""Recurrent layers from PyTorch's parameters: those of a state dict, or of a module in memory."""
 
 from __future__ import annotations
 
-import pickle
 import re
-import warnings
-import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from interop._cudnn_layout import buffer_layout
 from interop._description import Cell, Kind, Layer
 from interop._errors import InteropError, UnsupportedError
 from interop._extras import require
-from interop._files import first_bytes
-from interop._limits import MAX_NESTING, check_bytes, check_entries, check_tensors
-from interop._source import Description, Hints
-from interop.readers._cells import as_weights, check_shapes, kind_with, unused_name
-from interop.readers.cudnn import buffer_layout, named_cell, named_stack
+from interop._gates import kind_with
+from interop._hints import Hints
+from interop._names import unused_name
+from interop._source import Description
+from interop.readers._cells import as_weights, check_shapes
+from interop.readers.cudnn import named_cell, named_stack
+from interop.readers.torch._tensors import read_tensors, to_numpy
 
 _PARAMETER = re.compile(r"(weight_(ih|hh|hr)|bias_(ih|hh))(_l(?P<layer>\d{1,4})(_reverse)?)?")
 _FIRST_KERNEL = re.compile(r"(.*\.|)weight_ih(_l0)?", re.DOTALL)
-_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
-_NUMPY_FLOATS = ("torch.float16", "torch.float32", "torch.float64")
-
-
-def recognises(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    start = first_bytes(path)
-    # The pickle is the first entry of the archive, so this holds for a truncated file too.
-    zipped = start.startswith(b"PK\x03\x04") and b"/data.pkl" in start
-    return zipped or _LEGACY_MAGIC in start[:32] or _is_safetensors(start)
+_NONLINEARITIES = ("tanh", "relu")
 
 
 def read(path: Path, hints: Hints) -> Description:
     if hints.architecture is not None:
         raise InteropError(f"{path} is a PyTorch state dict and takes no architecture. Omit it.")
-    skipped: list[str] = []
-    metadata: dict[str, str] = {}
-    if _is_safetensors(first_bytes(path)):
-        tensors, metadata = _read_safetensors(path)
-    else:
-        tensors, skipped = _read_pickle(path)
+    tensors, skipped, metadata = read_tensors(path)
     description = Description(
         format="PyTorch state dict", layers={}, tensors=tensors, skipped=skipped
     )
@@ -65,9 +50,9 @@ def read(path: Path, hints: Hints) -> Description:
         activation = "tanh"
         if kind == "simple":
             recorded = metadata.get(f"{prefix}nonlinearity", metadata.get("nonlinearity"))
-            activation = recorded or hints.ask(name, "nonlinearity", "tanh")
-            if activation not in ("tanh", "relu"):
-                raise InteropError(f"{name}.nonlinearity is {activation!r}. Use 'tanh' or 'relu'.")
+            activation = recorded or hints.choice(name, "nonlinearity", "tanh", _NONLINEARITIES)
+            if activation not in _NONLINEARITIES:
+                raise InteropError(f"{path} records the unknown nonlinearity {activation!r}.")
         description.layers[name] = _layer(arrays, kind, activation=activation)
         for key in own:
             if _PARAMETER.fullmatch(key):
@@ -101,7 +86,7 @@ def read_module(module: Any) -> Layer | Cell:
         keys = [key for key, _ in layout]
     # Attributes, unlike the state dict, give pruned and normalised weights as they are applied.
     found = {key: getattr(module, key, None) for key in keys}
-    own = {key: _to_numpy(value).copy() for key, value in found.items() if value is not None}
+    own = {key: to_numpy(value).copy() for key, value in found.items() if value is not None}
     kind, arrays = _standard_parameters(name, own, single_cell)
     activation = getattr(module, "nonlinearity", "tanh")
     if single_cell:
@@ -157,98 +142,3 @@ def _standard_parameters(
     if extra := sorted(set(arrays) - set(needed)):
         raise UnsupportedError(f"Its tensors {extra} do not fit its other weights.")
     return kind, arrays
-
-
-def _is_safetensors(start: bytes) -> bool:
-    """The length of the header in eight bytes, which is far below 2**32, and then JSON."""
-    return start[4:9] == b"\0\0\0\0{"
-
-
-def _read_safetensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    import ml_dtypes  # noqa: F401  Teaches NumPy the name bfloat16.
-    import safetensors
-
-    check_bytes(path, path.stat().st_size)
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            check_entries(path, len(keys := file.keys()))
-            return {key: file.get_tensor(key) for key in keys}, file.metadata() or {}
-    except (safetensors.SafetensorError, TypeError, AttributeError) as error:
-        raise InteropError(
-            f"{path} is not a complete safetensors file ({error}). Download or save it again."
-        ) from error
-
-
-def _read_pickle(path: Path) -> tuple[dict[str, np.ndarray], list[str]]:
-    """The tensors by dotted name, and the names of those that belong to optimisers."""
-    torch = require("torch", "Reading a PyTorch state dict")
-    content = _unpickle(torch, path)
-    kept, skipped = {}, []
-    for count, (name, value, in_optimiser) in enumerate(_leaves(path, content, (), False), 1):
-        check_entries(path, count)
-        if not isinstance(value, torch.Tensor):
-            continue
-        if in_optimiser:
-            skipped.append(name)
-        elif name in kept:
-            raise InteropError(f"{path} has two tensors named {name!r}. Save one state dict alone.")
-        else:
-            kept[name] = value
-    check_tensors(path, [(tensor.shape, tensor.element_size()) for tensor in kept.values()])
-    return {name: _to_numpy(tensor) for name, tensor in kept.items()}, skipped
-
-
-def _unpickle(torch: Any, path: Path) -> Any:
-    try:
-        if first_bytes(path, 2) == b"PK":
-            with zipfile.ZipFile(path) as archive:
-                entries = archive.infolist()
-            if any(entry.filename.endswith("/constants.pkl") for entry in entries):
-                raise UnsupportedError(
-                    f"{path} is a TorchScript program, and programs are never loaded. If you "
-                    "trust it, save torch.jit.load(path).state_dict() and load that."
-                )
-            check_bytes(path, sum(entry.file_size for entry in entries))
-        else:
-            check_bytes(path, path.stat().st_size)
-        # Given an open file, torch does not choose a format from the extension.
-        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-            return torch.load(file, map_location="cpu", weights_only=True)
-    except InteropError:
-        raise
-    except Exception as error:  # A damaged pickle can raise nearly anything.
-        needed = re.search(r"GLOBAL ([\w.]+)", str(error))
-        if isinstance(error, pickle.UnpicklingError) and needed:
-            raise UnsupportedError(
-                f"{path} holds a pickled {needed[1]}, and loading that would run code. If you "
-                "trust the file, open it in PyTorch and save model.state_dict() alone."
-            ) from error
-        raise InteropError(
-            f"{path} is a truncated or damaged PyTorch file ({type(error).__name__}). "
-            "Download or save it again."
-        ) from error
-
-
-def _leaves(
-    path: Path, value: Any, keys: tuple[Any, ...], in_optimiser: bool
-) -> Iterator[tuple[str, Any, bool]]:
-    """Everything in nested containers, the containers too, so that the caller can count them."""
-    if len(keys) > MAX_NESTING:
-        raise InteropError(f"{path} nests more than {MAX_NESTING} deep. Save the state dict alone.")
-    if not isinstance(value, int | float | str):  # Vocabularies and loss histories are long.
-        yield ".".join(map(str, keys)), value, in_optimiser
-    if isinstance(value, Mapping | list | tuple):
-        in_optimiser |= isinstance(value, Mapping) and "param_groups" in value
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(path, item, (*keys, key), in_optimiser)
-
-
-def _to_numpy(tensor: Any) -> np.ndarray:
-    if tensor.is_meta:
-        raise InteropError(
-            "The weights are on the meta device and have no values. Load them first."
-        )
-    tensor = tensor.detach().cpu()
-    tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-    narrow = tensor.is_floating_point() and str(tensor.dtype) not in _NUMPY_FLOATS
-    return (tensor.float() if narrow else tensor).numpy(force=True)

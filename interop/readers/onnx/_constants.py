@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from interop._errors import InteropError, UnsupportedError
 from interop._limits import check_bytes
+from interop.readers._reachable import reachable
 
 _MAX_DEPTH = 64
 
@@ -43,8 +44,9 @@ class Scope:
         return scope._computed[name]
 
     def mark_used(self, names: Iterable[str]) -> None:
-        for scope, name in self._sources(list(names)):
-            scope.used.add(name)
+        for name in reachable(names, self._inputs_of):
+            if (scope := self._owner(name)) is not None and name in scope.stored:
+                scope.used.add(name)
 
     def has_nonzero_source(self, name: str) -> bool:
         """Whether `name` is a stored, non-zero tensor, perhaps spread over the batch."""
@@ -65,16 +67,9 @@ class Scope:
             return self
         return self._outer._owner(name) if self._outer else None
 
-    def _sources(self, names: list[str]) -> Iterator[tuple[Scope, str]]:
-        seen = set(names)
-        while names:
-            name = names.pop()
-            scope = self._owner(name)
-            if scope is not None and name in scope.stored:
-                yield scope, name
-            elif scope is not None:
-                names += (inputs := set(scope._producers[name].input) - seen)
-                seen |= inputs
+    def _inputs_of(self, name: str) -> Iterable[str]:
+        scope = self._owner(name)
+        return () if scope is None or name in scope.stored else scope._producers[name].input
 
     def _compute(self, node: Any, name: str, depth: int) -> np.ndarray:
         import onnx

@@ -1,4 +1,4 @@
-"""Reads the files that `jaxrnn.save` writes."""
+"""Opens the files that `jaxrnn.save` writes. They hold modules, so no reader is involved."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from interop._errors import InteropError
 from interop._files import first_bytes
+from interop._hints import Hints
 from interop._limits import check_bytes
-from interop._source import Description, Hints
 
 if TYPE_CHECKING:
     from interop.model import Model
@@ -19,11 +19,7 @@ def recognises(path: Path) -> bool:
     return path.is_file() and first_bytes(path)[8:].startswith(b'{"__metadata__":{"jaxrnn_')
 
 
-def read(path: Path, hints: Hints) -> Description:
-    return read_model(path, hints).describe()
-
-
-def read_model(path: Path, hints: Hints) -> Model:
+def load(path: Path, hints: Hints) -> Model:
     """The saved `Model`, or one whose `layers` are the outermost layers of the saved module."""
     import jaxrnn
     from interop.model import Model

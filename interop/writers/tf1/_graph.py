@@ -1,4 +1,4 @@
-"""TensorFlow 1's own cells in a graph, and checkpoints under their canonical variable names."""
+"""Described layers as TensorFlow 1's own cells in a graph, under their canonical variable names."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,7 +19,7 @@ from interop._description import (
     Recurrent,
     Residual,
 )
-from interop._errors import InteropError, UnsupportedError
+from interop._errors import InteropError, UnsupportedError, cannot_express
 from interop._extras import require
 from interop._gates import reorder, split_biases
 from interop._parts import (
@@ -138,7 +137,7 @@ class Tf1Graph:
     def _activation(self, name: str) -> Callable[[Any], Any]:
         if name not in (*_ACTIVATIONS, "linear"):
             _refuse(f"activation_fn={name!r}")
-        return self._tf.identity if name == "linear" else getattr(_tensorflow().nn, name)
+        return self._tf.identity if name == "linear" else getattr(tensorflow().nn, name)
 
     def _simple(self, cell: Cell, activation: Any) -> tuple[Any, dict[str, np.ndarray]]:
         arrays = {"kernel": _fused_kernel(cell), "bias": split_biases(cell)[0]}
@@ -192,47 +191,10 @@ class Tf1Graph:
         return _cudnn_compatible_gru(self._classes.GRUCell)(width, shapes), arrays
 
 
-def write_checkpoint(
-    layers: Mapping[str | None, Layer],
-    tensors: Mapping[str, np.ndarray],
-    prefix: Path,
-    lstm_scope: str,
-) -> list[tuple[str, str]]:
-    """Writes each layer under its scope, and a .meta graph. Gives their inputs' and outputs' names.
-
-    The graph is fed `lengths:0` too.
-    """
-    with session() as active:
-        tf, builder, ends = _tensorflow().compat.v1, Tf1Graph(lstm_scope), []
-        lengths = tf.placeholder(tf.int32, [None], name="lengths")
-        for scope, layer in layers.items():
-            inputs = placeholder_for(layer)
-            outputs = builder.run(layer, inputs, lengths, scope and variable_name(scope))
-            ends.append((inputs.name, tf.identity(outputs, name="outputs").name))
-        values = builder.values
-        for name, array in tensors.items():
-            blank = functools.partial(tf.zeros, array.shape, array.dtype)
-            values[tf.Variable(blank, name=variable_name(name)).op.name] = array
-        assign(active, values)
-        saver = tf.train.Saver(save_relative_paths=True)
-        saver.save(active, str(prefix), write_state=False)
-    return ends
-
-
-def run_checkpoint(
-    prefix: Path, ends: list[tuple[str, str]], inputs: list[np.ndarray], lengths: np.ndarray
-) -> list[np.ndarray]:
-    with session() as active:
-        saver = _tensorflow().compat.v1.train.import_meta_graph(f"{prefix}.meta")
-        saver.restore(active, str(prefix))
-        feed = {name: array for (name, _), array in zip(ends, inputs, strict=True)}
-        return active.run([name for _, name in ends], {**feed, "lengths:0": lengths})
-
-
 @contextmanager
 def session() -> Iterator[Any]:
     """A session on the CPU, where float32 is not rounded to fewer bits, with a new graph."""
-    tf = _tensorflow().compat.v1
+    tf = tensorflow().compat.v1
     config = tf.ConfigProto(device_count={"GPU": 0})
     with tf.Graph().as_default(), tf.Session(config=config) as active:
         yield active
@@ -241,12 +203,12 @@ def session() -> Iterator[Any]:
 def placeholder_for(layer: Layer) -> Any:
     dtype = np.promote_types(cells_of(layer)[0].kernel.dtype, np.float32)
     shape = [None, None, in_features(layer)]
-    return _tensorflow().compat.v1.placeholder(dtype, shape, name="inputs")
+    return tensorflow().compat.v1.placeholder(dtype, shape, name="inputs")
 
 
 def assign(active: Any, values: Mapping[str, np.ndarray]) -> None:
     """Feeds the arrays through the initialisers, so that the graph holds no copy of them."""
-    for variable in _tensorflow().compat.v1.global_variables():
+    for variable in tensorflow().compat.v1.global_variables():
         active.run(variable.initializer, {variable.initializer.inputs[1]: values[variable.op.name]})
 
 
@@ -254,7 +216,7 @@ def variable_name(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_./-]", "_", name).strip("_/-") or "variable"
 
 
-def _tensorflow() -> Any:
+def tensorflow() -> Any:
     return require("tensorflow", _PURPOSE)
 
 
@@ -263,15 +225,13 @@ def _fused_kernel(cell: Cell) -> np.ndarray:
 
 
 def _refuse(feature: str) -> NoReturn:
-    raise UnsupportedError(
-        f"A TF1 checkpoint cannot express {feature}. Export to Keras or a SavedModel instead."
-    )
+    raise cannot_express("A TF1 checkpoint", feature, "Keras or a SavedModel")
 
 
 @functools.cache
 def _cudnn_compatible_gru(base: Any) -> Any:
     """The cell that left TensorFlow with `tf.contrib`."""
-    tf = _tensorflow()
+    tf = tensorflow()
 
     class CudnnCompatibleGRUCell(base):
         def __init__(self, width: int, shapes: Mapping[str, tuple[int, ...]]) -> None:

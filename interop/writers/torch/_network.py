@@ -1,16 +1,16 @@
-"""PyTorch's recurrent modules and state dicts, and cuDNN's buffer, which has the same pieces."""
+"""A described layer as PyTorch's `nn.LSTM`, `nn.GRU` or `nn.RNN`."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
-from interop._description import AnyCell, Bidirectional, Cell, Kind, Layer, MultiCell
-from interop._errors import UnsupportedError
+from interop._cudnn_layout import suffixes
+from interop._description import AnyCell, Bidirectional, Cell, Kind, Layer, MultiCell, Recurrent
+from interop._errors import UnsupportedError, cannot_express
 from interop._extras import require
 from interop._gates import reorder, split_biases
 from interop._parts import (
@@ -21,8 +21,6 @@ from interop._parts import (
     unusual_features,
     without_dropout,
 )
-from interop._source import Description
-from interop.readers.cudnn import buffer_layout, suffixes
 
 _CLASSES = {"simple": "RNN", "lstm": "LSTM", "gru": "GRU"}
 
@@ -42,7 +40,7 @@ class Network:
     def module(self, state: Mapping[str, Any] | None = None) -> Any:
         """In eval mode, with its own arrays or with `state`."""
         torch = require("torch", "Exporting to PyTorch")
-        state = _tensors(self.arrays) if state is None else state
+        state = as_tensors(self.arrays) if state is None else state
         # On the meta device nothing is drawn, so the user's random stream is left alone.
         module = getattr(torch.nn, _CLASSES[self.kind])(**self.options, device="meta")
         module.load_state_dict(state, assign=True)
@@ -86,60 +84,6 @@ def network(layer: Layer, target: str = "PyTorch") -> Network:
     return Network(first.kind, options, arrays)
 
 
-def cudnn_buffer(layer: Layer) -> np.ndarray:
-    found = network(layer, "cuDNN")
-    if found.kind == "simple" or "proj_size" in found.options:
-        _refuse(
-            "cuDNN", "anything but a plain LSTM or GRU in a buffer that from_cudnn reads", "PyTorch"
-        )
-    names = ("input_size", "hidden_size", "num_layers", "bidirectional")
-    layout = buffer_layout(found.kind, *(found.options[name] for name in names))
-    dtype = found.arrays["weight_ih_l0"].dtype
-    pieces = (found.arrays.get(name, np.zeros(shape, dtype)) for name, shape in layout)
-    return np.concatenate([piece.ravel() for piece in pieces])
-
-
-def other_tensors(description: Description) -> tuple[dict[str, np.ndarray], list[str]]:
-    """The tensors outside the recurrent layers, and the names of those left as they were."""
-    tensors, converted = dict(description.tensors), {}
-    for operation in description.graph.operations() if description.graph else ():
-        for weight, (name, axes) in _TORCH_WEIGHTS.get(operation.kind, {}).items():
-            if (array := tensors.pop(f"{operation.name}/{weight}", None)) is not None:
-                moved = np.moveaxis(array, (-1, -2), (0, 1)) if axes else array
-                converted[f"{operation.name}.{name}"] = moved
-    return converted | tensors, list(tensors)
-
-
-def write(path: Path, networks: Mapping[str, Network], others: Mapping[str, np.ndarray]) -> None:
-    """`networks` by the prefix of their keys. A .safetensors file, or else `torch.save`'s."""
-    arrays = {p + key: a for p, one in networks.items() for key, a in one.arrays.items()}
-    arrays |= others
-    if path.suffix in (".pt", ".pth"):
-        require("torch", "Exporting to PyTorch").save(_tensors(arrays), path)
-        return
-    from safetensors.numpy import save_file
-
-    metadata = {
-        f"{prefix}nonlinearity": one.options["nonlinearity"]
-        for prefix, one in networks.items()
-        if one.kind == "simple"
-    }
-    contiguous = {name: np.require(array, requirements="C") for name, array in arrays.items()}
-    save_file(contiguous, path, {"format": "pt", **metadata})
-
-
-def read_state(path: Path, prefix: str, keys: Any) -> dict[str, Any]:
-    """Part of a file that `write` made, as PyTorch reads it."""
-    torch = require("torch", "Exporting to PyTorch")
-    if path.suffix in (".pt", ".pth"):
-        state = torch.load(path, weights_only=True)
-    else:
-        from safetensors.torch import load_file
-
-        state = load_file(path)
-    return {key: state[prefix + key] for key in keys}
-
-
 def run(module: Any, inputs: np.ndarray, lengths: np.ndarray, state: Any = None) -> tuple[Any, Any]:
     """The outputs, with zeros past the lengths, and PyTorch's final state."""
     torch = require("torch", "Running a PyTorch module")
@@ -152,39 +96,24 @@ def run(module: Any, inputs: np.ndarray, lengths: np.ndarray, state: Any = None)
     return utilities.pad_packed_sequence(outputs, first, total_length=steps)[0].numpy(), state
 
 
-_AFFINE = {"kernel": ("weight", True), "bias": ("bias", False)}
-_NORM = {
-    "gamma": ("weight", False),
-    "beta": ("bias", False),
-    "moving_mean": ("running_mean", False),
-    "moving_variance": ("running_var", False),
-}
-# PyTorch's name for each weight, and whether its output and input axes move to the front.
-_TORCH_WEIGHTS = {
-    "embedding": {"embeddings": ("weight", False)},
-    "dense": _AFFINE,
-    "conv": _AFFINE,
-    "batch_norm": _NORM,
-    "layer_norm": _NORM,
-}
-
-
-def _tensors(arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
+def as_tensors(arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
     torch = require("torch", "Exporting to PyTorch")
     return {name: torch.from_numpy(np.array(array, order="C")) for name, array in arrays.items()}
 
 
-def _rows(level: Layer, target: str) -> list[tuple[Cell, ...]]:
+def _rows(level: Recurrent | Bidirectional, target: str) -> list[tuple[Cell, ...]]:
     """The cell of each direction, for each of PyTorch's layers."""
     if not isinstance(level, Bidirectional):
-        if level.reverse:  # type: ignore[union-attr]
-            _refuse(target, "a layer that only reads backwards", "Keras or a SavedModel")
-        return [(cell,) for cell in _chain(level.cell, target)]  # type: ignore[union-attr]
+        if level.reverse:
+            raise cannot_express(
+                target, "a layer that only reads backwards", "Keras or a SavedModel"
+            )
+        return [(cell,) for cell in _chain(level.cell, target)]
     if level.merge != "concat":
-        _refuse(target, f"merge_fn={level.merge!r}", "Keras or a SavedModel")
+        raise cannot_express(target, f"merge_fn={level.merge!r}", "Keras or a SavedModel")
     towers = _chain(level.forward, target), _chain(level.backward, target)
     if len(towers[0]) != len(towers[1]):
-        _refuse(target, "directions of different depth", "Keras or a SavedModel")
+        raise cannot_express(target, "directions of different depth", "Keras or a SavedModel")
     rows: list[tuple[Cell, ...]] = list(zip(*towers, strict=True))
     return rows[:1] + [_kept_apart(*row) for row in rows[1:]]
 
@@ -202,7 +131,7 @@ def _chain(wrapped: AnyCell, target: str) -> list[Cell]:
     if isinstance(cell, MultiCell):
         return [found for inner in cell.cells for found in _chain(inner, target)]
     if not isinstance(cell, Cell):
-        _refuse(target, "a ResidualWrapper", "Keras, a TF1 checkpoint or a SavedModel")
+        raise cannot_express(target, "a ResidualWrapper", "Keras, a TF1 checkpoint or a SavedModel")
     return [cell]
 
 
@@ -211,16 +140,18 @@ def _check(cell: Cell, target: str) -> None:
     if len(cell.recurrent_kernel) < hidden_features(cell):  # The only projections that it takes.
         features.remove("a projection")
     if features:
-        _refuse(
+        raise cannot_express(
             target, f"this LSTM with {' and '.join(features)}", "a TF1 checkpoint or a SavedModel"
         )
     if cell.kind == "gru" and not cell.reset_after:
         feature = "a GRU that resets before the recurrent product (reset_after=False)"
-        _refuse(target, feature, "Keras, a TF1 checkpoint or a SavedModel")
+        raise cannot_express(target, feature, "Keras, a TF1 checkpoint or a SavedModel")
     if cell.kind != "simple" and cell.gate_fn != "sigmoid":
-        _refuse(target, f"gate_fn={cell.gate_fn!r}", "Keras or a SavedModel")
+        raise cannot_express(target, f"gate_fn={cell.gate_fn!r}", "Keras or a SavedModel")
     if cell.activation_fn not in ("tanh", *["relu"] * (cell.kind == "simple")):
-        _refuse(target, f"activation_fn={cell.activation_fn!r}", "Keras or a SavedModel")
+        raise cannot_express(
+            target, f"activation_fn={cell.activation_fn!r}", "Keras or a SavedModel"
+        )
 
 
 def _parameters(cell: Cell, *, with_bias: bool) -> dict[str, np.ndarray]:
@@ -231,7 +162,3 @@ def _parameters(cell: Cell, *, with_bias: bool) -> dict[str, np.ndarray]:
     if cell.projection_kernel is not None:
         arrays["weight_hr"] = cell.projection_kernel.T
     return arrays
-
-
-def _refuse(target: str, feature: str, able: str) -> NoReturn:
-    raise UnsupportedError(f"{target} cannot express {feature}. Export to {able} instead.")
