@@ -14,6 +14,7 @@ from jaxrnn.cells import (
 )
 from jaxrnn.control import LoopResult, scan, switch, while_loop
 from jaxrnn.decoding import Decoded, Sampler, beam_search, decode
+from jaxrnn.engines._choices import EngineChoice, which_engine
 from jaxrnn.persistence import from_config, get_config, load, register, save
 from jaxrnn.wrappers import (
     AttentionState,
@@ -36,6 +37,7 @@ __all__ = [
     "Decoded",
     "DeviceWrapper",
     "DropoutWrapper",
+    "EngineChoice",
     "GRUCell",
     "LSTMCell",
     "LSTMState",
@@ -58,5 +60,6 @@ __all__ = [
     "save",
     "scan",
     "switch",
+    "which_engine",
     "while_loop",
 ]

@@ -63,7 +63,8 @@ def dynamic_rnn(
             leaves no loop, as TensorFlow's `static_rnn`.
         remat: Recompute steps in the backward pass, so that training memory grows with the
             square root of the step count.
-        engine: "scan" is the tuned engine, which "auto" takes; "reference" is a plain `lax.scan`.
+        engine: "scan" is the tuned loop, "fused" a kernel for Hopper GPUs, and "reference" a plain
+            `lax.scan`. `which_engine` tells what "auto" takes.
 
     Example:
         >>> cell = jaxrnn.GRUCell(3, 5, rngs=nnx.Rngs(0))
@@ -100,8 +101,6 @@ def dynamic_rnn(
 def check_options(engine: Engine, unroll: int | bool | None) -> None:
     if engine not in get_args(Engine):
         raise ValueError(f"Unknown engine {engine!r}. Choose one of {get_args(Engine)}.")
-    if engine == "fused":
-        raise NotImplementedError("jaxrnn has no fused GPU kernel yet. Use engine='auto'.")
     if not (
         unroll is None or unroll is False or (isinstance(unroll, numbers.Integral) and unroll > 0)
     ):
@@ -140,7 +139,7 @@ def _run(
     carry, own = place_like_batch((carry, own), inputs, batch_shape)
 
     restarts = None if resets is None else restarts_of(resets, mask, reverse=reverse)
-    run = Run(time_axis, mask, restarts, None if resets is None else own, reverse, unroll)
+    run = Run(time_axis, mask, restarts, None if resets is None else own, reverse, unroll, engine)
     context = Context(
         context.constants, context.key, lax.iota(jnp.int32, steps), time_axis=time_axis
     )

@@ -18,7 +18,9 @@ from jaxrnn._masking import fill_skipped, restarts_of, to_reverse_order, zero_sk
 from jaxrnn._module import Module
 from jaxrnn._placement import colocate
 from jaxrnn._types import Array, Engine, PyTree, Randomness
+from jaxrnn.cells._both_ways import BothWays, alike
 from jaxrnn.cells._foreign import adapt
+from jaxrnn.engines.fused import may_take_kernel
 
 Merge = Literal["concat", "sum", "mul", "average", "pair"] | Callable[[Array, Array], Array]
 Options = dict[str, Any]  # Those of `CallOptions` that were given, and `time_major`.
@@ -200,15 +202,28 @@ class Bidirectional(Layer):
     ) -> tuple[PyTree, PyTree]:
         if options.get("reverse"):
             raise ValueError("A Bidirectional layer reads both ways already. Drop reverse=True.")
-        carries, outputs = [], []
-        for index, (layer, start) in enumerate(
-            zip((self.forward_rnn, self.backward_rnn), _per_layer(carry, 2), strict=True)
-        ):
-            direction = options | {"reverse": index == 1, "keep_order": True}
-            end, output = layer._run(inputs, start, folded(key, index), direction)
-            carries.append(end)
-            outputs.append(output)
-        return tuple(carries), self._merge(inputs, colocate(outputs, outputs[0]), options)
+        layers, starts = (self.forward_rnn, self.backward_rnn), _per_layer(carry, 2)
+        directions = [options | {"reverse": flag, "keep_order": True} for flag in (False, True)]
+        if together := self._as_one_layer(starts, directions[0]):
+            cell, settings = together
+            carry = None if starts[0] is None else tuple(starts)
+            carries, outputs = dynamic_rnn(cell, inputs, initial_carry=carry, rngs=key, **settings)
+        else:
+            runs = (
+                layers[i]._run(inputs, starts[i], folded(key, i), directions[i]) for i in (0, 1)
+            )
+            carries, outputs = zip(*runs, strict=True)
+        return carries, self._merge(inputs, colocate(list(outputs), outputs[0]), options)
+
+    def _as_one_layer(self, carries: PyTree, options: Options) -> tuple[BothWays, Options] | None:
+        """The cell and settings that run both directions at once, where a kernel gains by it."""
+        first, second = self.forward_rnn, self.backward_rnn
+        if type(first) is not RNN or type(second) is not RNN:
+            return None
+        settings, cells = first._settings(options), [first.cell, second.cell]
+        same = all(settings[n] == second._settings(options)[n] for n in ("engine", "remat"))
+        possible = same and not settings["remat"] and may_take_kernel(settings["engine"])
+        return (BothWays(*cells), settings) if possible and alike(cells, carries) else None
 
     def _layout(self, inputs: PyTree, options: Options) -> Layout:
         return self.forward_rnn._layout(inputs, options)

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrnn._types import Array, PyTree, Shape, is_inexact, static
+from jaxrnn._types import Array, Engine, PyTree, Shape, is_inexact, static
 
 
 @jax.tree_util.register_dataclass
@@ -36,6 +36,7 @@ class Run:
     fresh_carry: PyTree = None
     reverse: bool = static(False)
     unroll: int | None = static(None)
+    engine: Engine = static("auto")
 
 
 def has_batch_axes(leaf: Array, batch_shape: Shape) -> bool:

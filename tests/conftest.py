@@ -18,6 +18,9 @@ if jax.__version_info__ < (0, 11):
     flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
     with mock.patch.dict(os.environ, XLA_FLAGS=flags):
         jax.jit(lambda x: x + 1)(0)
+else:
+    # Each of an interpreted kernel's 16 blocks holds one of XLA's threads while it waits.
+    os.environ["PJRT_NPROC"] = "20"
 
 settings.register_profile(
     "seeded",

@@ -17,6 +17,7 @@ from jaxrnn._module import Module
 from jaxrnn._placement import is_staging
 from jaxrnn._stateful import Snapshot
 from jaxrnn._types import Array, PyTree, Randomness, is_inexact
+from jaxrnn.engines._choices import Request
 from jaxrnn.engines._reference import masked_scan
 
 
@@ -92,6 +93,11 @@ class Cell(Module, nnx.RNNCellBase):
         return jax.eval_shape(probe, Snapshot.of(self), inputs, context.constants)
 
     @property
+    def label(self) -> str:
+        """How messages name this cell."""
+        return type(self).__name__
+
+    @property
     def inner_cells(self) -> tuple[Cell, ...]:
         """The cells directly inside this one."""
         return ()
@@ -111,9 +117,15 @@ class Cell(Module, nnx.RNNCellBase):
 
 
 def step_through(
-    cell: Cell, carry: PyTree, inputs: PyTree, context: Context, run: Run
+    cell: Cell,
+    carry: PyTree,
+    inputs: PyTree,
+    context: Context,
+    run: Run,
+    reason: str = "only built-in cells have faster engines",
 ) -> tuple[PyTree, PyTree]:
     """The reference engine: `cell.advance` once for each step."""
+    Request(cell.label, run.engine).settle("reference", reason)
     context = dataclasses.replace(context, constants=inert_if_unused(run.mask, context.constants))
 
     def step(own: Cell, carry: PyTree, inputs: PyTree, position: Array) -> tuple[PyTree, PyTree]:

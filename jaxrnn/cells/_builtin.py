@@ -19,8 +19,10 @@ from jaxrnn._masking import Run
 from jaxrnn._tracing import trace
 from jaxrnn._types import Array, PyTree, Shape, cast, is_static, promote, shapes_of
 from jaxrnn.cells._base import Cell, step_through
-from jaxrnn.engines._recurrence import Affine, Recurrence, State, Weights
-from jaxrnn.engines._scan import tuned_scan
+from jaxrnn.engines._choices import Request
+from jaxrnn.engines._recurrence import Affine, Recurrence, Rows, State, Weights
+from jaxrnn.engines._scan import scan_engine
+from jaxrnn.engines.fused import fused_engine, obstacle_in_call, obstacle_to_default
 
 _step = jax.jit(Recurrence.step, static_argnums=0)
 
@@ -105,6 +107,10 @@ class BuiltinCell(Cell):
         return self.hidden_features
 
     @property
+    def label(self) -> str:
+        return f"{type(self).__name__}({self.in_features}, {self.hidden_features})"
+
+    @property
     def num_feature_axes(self) -> int:
         return 1
 
@@ -128,11 +134,23 @@ class BuiltinCell(Cell):
         self, carry: PyTree, inputs: PyTree, context: Context, run: Run
     ) -> tuple[PyTree, PyTree]:
         self._check_inputs(inputs)
-        if not is_static(*inputs.shape) or self._has_trainable_activations():
-            return step_through(self, carry, inputs, context, run)
+        if not is_static(*inputs.shape):
+            return step_through(self, carry, inputs, context, run, "its shapes are symbolic")
+        if self._has_trainable_activations():
+            return step_through(self, carry, inputs, context, run, "an activation is trainable")
         recurrence, weights, state = self._prepare(carry, inputs, inputs.shape[:-2])
         scale = context.state_scale(state[-1])
-        state, outputs = tuned_scan(recurrence, weights, state, inputs, scale, run)
+        rows = Rows(state, inputs.astype(recurrence.dtype), scale, run.mask, run.restarts)
+        request = Request(self.label, run.engine)
+        obstacle = obstacle_in_call(recurrence, weights, self._activations(), inputs.shape)
+        if run.engine != "fused":
+            obstacle = obstacle or obstacle_to_default(self.hidden_features)
+        if obstacle or run.engine == "scan":
+            request.settle("scan", obstacle or "")
+            engine = scan_engine(recurrence, run.reverse, run.unroll)
+        else:
+            engine = fused_engine(recurrence, run.reverse, request)
+        state, outputs = engine.run(weights, rows, run.batch_ndim)
         return jax.tree.structure(carry).unflatten(state), outputs
 
     def _dtype(self, inputs: Array) -> np.dtype:

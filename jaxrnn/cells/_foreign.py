@@ -42,6 +42,10 @@ class ForeignCell(Cell):
         return self.cell.num_feature_axes
 
     @property
+    def label(self) -> str:
+        return type(self.cell).__name__
+
+    @property
     def compilable(self) -> bool:
         # A cache could not see changes to the attributes of a plain Python object.
         return isinstance(self.cell, nnx.Module) and getattr(self.cell, "compilable", True)

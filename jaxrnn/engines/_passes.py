@@ -17,20 +17,19 @@ from jax import lax
 
 from jaxrnn._masking import select, zero_skipped
 from jaxrnn._types import Array, PyTree
-from jaxrnn.engines._recurrence import Affine, Gates, Multiply, Products, Recurrence, State, Weights
+from jaxrnn.engines._recurrence import (
+    Affine,
+    Gates,
+    Multiply,
+    Products,
+    Recurrence,
+    Rows,
+    State,
+    Weights,
+)
 from jaxrnn.engines._replay import pull_back, zero_projection
 from jaxrnn.engines._schedule import Schedule
 from jaxrnn.engines._windows import Chunk, RowOrder, add_window, blocks_at, get, store, window
-
-
-class Rows(NamedTuple):
-    """The operands that have a batch axis, which comes first."""
-
-    state: State
-    inputs: Array  # [batch, time, features]
-    scale: Array | None  # [batch, time or 1, features]; the state dropout mask
-    mask: Array | None  # [batch, time]
-    restarts: Array | None  # [batch, time]
 
 
 class Saved(NamedTuple):

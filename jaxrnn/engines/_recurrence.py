@@ -36,6 +36,16 @@ class Weights(NamedTuple):
     pointwise: dict[str, Array]
 
 
+class Rows(NamedTuple):
+    """The operands that have a batch axis, which comes first."""
+
+    state: State
+    inputs: Array  # [batch, time, features]
+    scale: Array | None  # [batch, time or 1, features]; the state dropout mask
+    mask: Array | None  # [batch, time]
+    restarts: Array | None  # [batch, time]
+
+
 @dataclasses.dataclass(frozen=True)
 class Recurrence:
     """A cell without its weights.
@@ -99,9 +109,12 @@ class Products:
 
     def __call__(self, name: str, operand: Array, *addends: Array | None) -> Gates:
         """The blocks of `operand @ kernel + bias`, one for each addend and with it added."""
-        blocks = jnp.split(self.multiply(name, operand), len(addends), -1)
-        pairs = zip(add_bias(blocks, self.weights.recurrent[name].bias), addends, strict=True)
+        pairs = zip(self.blocks(name, operand, len(addends)), addends, strict=True)
         return self.keep(name, *(block if a is None else block + a for block, a in pairs))
+
+    def blocks(self, name: str, operand: Array, count: int) -> Gates:
+        blocks = jnp.split(self.multiply(name, operand), count, -1)
+        return add_bias(blocks, self.weights.recurrent[name].bias)
 
     def keep(self, name: str, *blocks: Array) -> Gates:
         """Marks blocks of the input projection that enter the equations outside any product."""

@@ -98,7 +98,7 @@ class DropoutWrapper(Wrapper):
         self, carry: PyTree, inputs: PyTree, context: Context, run: Run
     ) -> tuple[PyTree, PyTree]:
         if self.state_filter is not None and self._dropout("state_rate"):
-            return step_through(self, carry, inputs, context, run)
+            return step_through(self, carry, inputs, context, run, "state_filter acts at each step")
         inputs = self._drop("input_rate", inputs, context)
         carry, outputs = self.inner.advance_sequence(
             carry, inputs, self._inner_context(context), run

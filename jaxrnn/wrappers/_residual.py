@@ -45,7 +45,7 @@ class ResidualWrapper(Wrapper):
     ) -> tuple[PyTree, PyTree]:
         combine = self.residual_fn
         if isinstance(combine, nnx.Module) and nnx.state(combine, nnx.Not(nnx.Param)):
-            return step_through(self, carry, inputs, context, run)  # Its state changes by step.
+            return step_through(self, carry, inputs, context, run, "residual_fn has a state")
         carry, outputs = self.inner.advance_sequence(carry, inputs, context, run)
         inputs = colocate(inputs, outputs)
         # The user's function may be singular at the values of skipped steps.

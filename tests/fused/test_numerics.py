@@ -1,0 +1,37 @@
+"""The kernel's scaling and its own elementwise functions, as ordinary JAX."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxrnn.engines.fused._elementwise import call_rewritten
+from jaxrnn.engines.fused._scaling import scales
+
+
+@settings(max_examples=200)
+@given(st.floats(2.0**-112, 2.0**127, width=32))
+def test_scaling_is_exact_and_fills_the_range_of_float16(largest):
+    up, down = map(float, jax.jit(scales)(np.float32(largest)))
+    assert up * down == 1 and np.frexp(up)[0] == 0.5
+    assert 2**14 <= largest * up < 2**15
+
+
+@pytest.mark.parametrize("largest", [0, 1e-45, 1e-37, np.inf, np.nan])
+def test_scales_are_normal_numbers_whatever_the_values(largest):
+    up, down = map(float, scales(jnp.float32(largest)))
+    assert up * down == 1 and min(up, down) >= np.finfo(np.float32).tiny
+
+
+@pytest.mark.parametrize(
+    ("fn", "exact"),
+    [(jnp.tanh, np.tanh), (jax.nn.sigmoid, lambda x: 1 / (1 + np.exp(-x)))],
+    ids=["tanh", "sigmoid"],
+)
+def test_functions_keep_their_relative_accuracy(fn, exact):
+    x = np.concatenate([np.geomspace(1e-30, 60, 5000), np.linspace(0, 3, 5000)])
+    x = np.concatenate([x, -x, [0, np.inf, -np.inf, np.nan]]).astype(np.float32)
+    assert "exp2" in str(jax.make_jaxpr(lambda x: call_rewritten(fn, x))(x))
+    np.testing.assert_allclose(call_rewritten(fn, x), exact(x.astype(np.float64)), rtol=1e-5)
