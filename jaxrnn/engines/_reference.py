@@ -68,7 +68,12 @@ def masked_scan(
         start = carry if restart is None else select(restart, fresh, carry)
         start = select(live, start, spare)
         (new, changes), outputs = call((start, changes), inputs, position)
-        return (select(live, widen(new, carry), carry), changes), zero_skipped(live, outputs)
+        new = widen(new, carry)
+        kept = select(live, new, carry)
+        # Most cells output a leaf of their carry. With one reader, XLA fuses all that makes it.
+        same = dict(zip(map(id, jax.tree.leaves(new)), jax.tree.leaves(kept), strict=True))
+        outputs = jax.tree.map(lambda leaf: same.get(id(leaf), leaf), outputs)
+        return (kept, changes), zero_skipped(live, outputs)
 
     (carry, changes), outputs = lax.scan(
         body, (carry, changes), (by_time, positions), reverse=run.reverse, unroll=run.unroll or 1
