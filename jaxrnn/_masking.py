@@ -133,11 +133,16 @@ def inert_if_unused(mask: Array | None, tree: PyTree) -> PyTree:
     )
 
 
-def fill_skipped(mask: Array | None, tree: PyTree, *, reverse: bool = False) -> PyTree:
+def spare_step(mask: Array, tree: PyTree, *, reverse: bool = False) -> PyTree:
+    """The stand-ins for the skipped steps of a sequence."""
+    return stand_ins(mask.any(-1), first_valid(mask, tree, reverse=reverse))
+
+
+def fill_skipped(mask: Array | None, tree: PyTree) -> PyTree:
     """Replaces the skipped steps of a sequence by stand-ins."""
     if mask is None:
         return tree
-    spare = stand_ins(mask.any(-1), first_valid(mask, tree, reverse=reverse))
+    spare = spare_step(mask, tree)
     return select(mask, tree, jax.tree.map(lambda a: jnp.expand_dims(a, mask.ndim - 1), spare))
 
 

@@ -196,13 +196,13 @@ class Passes:
             kernel = self._operand(kernel)
             layouts[name] = (kernel.T, kernel) if transposed else (kernel, kernel.T)
 
-        def kernel_second(name: str, operand: Array) -> Array:
-            return dot(operand, layouts[name][0])
+        def multiply(rows: int, name: str, operand: Array) -> Array:
+            as_second, as_first = layouts[name]
+            if schedule.puts_kernel_first(rows, as_first.size):
+                return schedule.as_written(dot(as_first, operand, ((1,), (1,)))).T
+            return dot(operand, as_second)
 
-        def kernel_first(name: str, operand: Array) -> Array:
-            return schedule.as_written(dot(layouts[name][1], operand, ((1,), (1,)))).T
-
-        return lambda rows: kernel_first if schedule.puts_kernel_first(rows) else kernel_second
+        return lambda rows: functools.partial(multiply, rows)
 
     def _accumulate(self, total: Affine, operand: Array, cotangent: Array) -> Affine:
         # XLA's faster CPU products take no transposed left operand.

@@ -10,11 +10,11 @@ from jax import lax
 from jaxrnn._loop_types import in_container_of, loop_state, widen
 from jaxrnn._masking import (
     Run,
-    fill_skipped,
     first_valid,
     has_batch_axes,
     inert_if_unused,
     select,
+    spare_step,
     stand_ins,
     zero_skipped,
 )
@@ -39,8 +39,7 @@ def masked_scan(
     time_axis = run.batch_ndim
     original = Snapshot.of(module)
     snapshot = inert_if_unused(run.mask, original)
-    # Skipped inputs are replaced at once, outside the loop.
-    inputs = fill_skipped(run.mask, inputs, reverse=run.reverse)
+    spare_inputs = None if run.mask is None else spare_step(run.mask, inputs, reverse=run.reverse)
     by_time = jax.tree.map(
         lambda leaf: jnp.moveaxis(leaf, time_axis, 0), (inputs, run.mask, run.restarts)
     )
@@ -66,7 +65,7 @@ def masked_scan(
     def body(state: PyTree, now: PyTree) -> PyTree:
         (carry, changes), ((inputs, live, restart), position) = state, now
         start = carry if restart is None else select(restart, fresh, carry)
-        start = select(live, start, spare)
+        start, inputs = select(live, (start, inputs), (spare, spare_inputs))
         (new, changes), outputs = call((start, changes), inputs, position)
         new = widen(new, carry)
         kept = select(live, new, carry)

@@ -23,6 +23,7 @@ from jaxrnn.engines._windows import Chunk, put
 _CPU_CHUNK_ROWS = 700  # Steps times batch.
 _CPU_RAGGED_CHUNK_ROWS = 250
 _CPU_RAGGED_CHUNK_STEPS = 16
+_CPU_LARGE_KERNEL = 3 * 256**2
 _ACCELERATOR_UNROLL = 8
 
 
@@ -69,13 +70,15 @@ class Schedule:
     def overlaps(self) -> bool:
         return self.steps % self.chunk_size != 0
 
-    def puts_kernel_first(self, rows: int) -> bool:
+    def puts_kernel_first(self, rows: int, kernel_size: int) -> bool:
         """Whether to compute `h @ U` as `(U.T @ h.T).T`.
 
         A CPU product repacks its right operand on every call, so that should be the small one.
-        With more rows the transposes cost more than the packing.
+        With many rows or a small kernel the transposes cost more than the packing, and so does a
+        number of rows that leaves part of a vector register empty.
         """
-        return self.on_cpu and 8 <= rows <= 64 and self.steps >= 8
+        few_rows = rows < 64 and rows % 8 == 0
+        return self.on_cpu and few_rows and kernel_size >= _CPU_LARGE_KERNEL and self.steps >= 8
 
     def as_written(self, array: Array) -> Array:
         """On a CPU, keeps XLA from folding a transpose back into a product."""

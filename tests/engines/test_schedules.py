@@ -23,6 +23,7 @@ def small_chunks():
     """Makes a small job take the paths of a large one: chunks of 4 steps, the last overlapping."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_schedule, "_size_near", lambda _, steps: min(4, steps))
+        patch.setattr(_schedule.Schedule, "puts_kernel_first", lambda _, rows, size: rows >= 8)
         patch.setattr(_scan, "_FEWEST_SORTED_MULTIPLICATIONS", 0)
         yield
 

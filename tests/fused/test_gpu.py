@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrnn.engines.fused._support import gpu_generation
+from jaxrnn.engines.fused._support import HOPPER, gpu_generation
 from tests.fused.cases import (
     EXTREMES,
     VARIANTS,
@@ -14,7 +14,10 @@ from tests.fused.cases import (
     differentiated,
 )
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(gpu_generation() != 9, reason="no Hopper GPU")]
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(gpu_generation() != HOPPER, reason="no Hopper GPU"),
+]
 
 
 @pytest.fixture(autouse=True, scope="module")

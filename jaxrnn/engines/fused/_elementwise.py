@@ -33,9 +33,10 @@ def _tanh(x: Array) -> Array:
 
 
 _REPLACEMENTS: dict[str, Callable[..., Array]] = {
-    "logistic": _sigmoid,
-    "tanh": _tanh,
+    "logistic": lambda x, accuracy: _sigmoid(x),
+    "tanh": lambda x, accuracy: _tanh(x),
     "add_any": operator.add,
+    "integer_pow": lambda x, y: x**y if y >= 0 else 1 / x**-y,
 }
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
@@ -57,7 +58,7 @@ def _evaluate(closed: Any, arguments: Sequence[Array]) -> list[Array]:
         if primitive.name in _CALLS:
             results = _evaluate(equation.params[_CALLS[primitive.name]], operands)
         elif primitive.name in _REPLACEMENTS:
-            results = [_REPLACEMENTS[primitive.name](*operands)]
+            results = [_REPLACEMENTS[primitive.name](*operands, **equation.params)]
         else:
             results = [primitive.bind(*operands, **equation.params)]
         values.update(zip(equation.outvars, results, strict=True))

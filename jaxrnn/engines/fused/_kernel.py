@@ -136,13 +136,9 @@ def _run_block(
         made = call_rewritten(sweep.step, handover, products, given)
         handover, written = jax.tree.map(lambda tile: plgpu.layout_cast(tile, LAYOUT), made)
         product.start(turn + 1, handover.operands)
+        windows = {name: at_turn(ref, turn) for name, ref in results.streams.items()}
         # The barrier in this also frees the stage, and the product's operand.
-        store(
-            *(
-                (t, buffers.written[n], at_turn(results.streams[n], turn))
-                for n, t in written.items()
-            )
-        )
+        store(*((written[name], buffers.written[name], windows[name]) for name in written))
         pl.when(turn + stages < steps)(lambda: fetch(turn + stages, stage))
         return handover
 

@@ -1,4 +1,4 @@
-"""Where the fused kernel can run and where it is the default. An obstacle is a reason in words."""
+"""Where the fused kernel can run, and where it is the default. An obstacle says why not."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from jaxrnn.engines.fused._plan import MOST_ROWS, MOST_UNITS, padded_rows
 # beaten the scan engine. Only there does engine="auto" take it.
 PROVEN_WIDTHS: dict[int, range] = {}
 
-_HOPPER = 9
+HOPPER = 9
 _OLDEST_JAX = (0, 11, 2)
 # A gate outside [0, 1] would let a GRU's state grow without bound.
 _GATES = ("sigmoid", "hard_sigmoid_keras2", "hard_sigmoid_keras3")
@@ -71,8 +71,8 @@ def obstacle_in_lowering(module: Any) -> str | None:
     """`module` is the `ModuleContext` of a lowering rule."""
     if tuple(module.platforms) != ("cuda",):
         return f"the fused kernel needs an NVIDIA GPU, not {' and '.join(module.platforms)}"
-    if (generation := gpu_generation()) not in (None, _HOPPER):
-        return f"the fused kernel needs compute capability {_HOPPER} (Hopper), not {generation}"
+    if (generation := gpu_generation()) not in (None, HOPPER):
+        return f"the fused kernel needs compute capability {HOPPER} (Hopper), not {generation}"
     if jax.__version_info__ < _OLDEST_JAX:
         return f"the fused kernel needs jax {'.'.join(map(str, _OLDEST_JAX))} or later"
     if _is_partitioned(module.axis_context):
