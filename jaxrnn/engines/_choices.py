@@ -54,7 +54,8 @@ def which_engine(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[E
         *args, **kwargs: Its arguments. A `jax.ShapeDtypeStruct` may stand for an array.
 
     Returns:
-        One entry for each distinct cell and choice. A call that would fail raises its error.
+        One entry for each distinct cell and choice. A call that would fail under `jax.jit`
+        raises its error.
 
     Example:
         >>> layer = jaxrnn.RNN(nnx.GRUCell(3, 5, rngs=nnx.Rngs(0)))
@@ -68,7 +69,9 @@ def which_engine(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[E
 
     def call(arrays: dict[int, Any]) -> Any:
         fn, args, kwargs = structure.unflatten(arrays.get(*pair) for pair in enumerate(leaves))
-        return [leaf for leaf in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(leaf, kinds)]
+        # A training step may only change its arguments, and what nothing needs is not lowered.
+        needed = fn(*args, **kwargs), fn, args, kwargs
+        return [leaf for leaf in jax.tree.leaves(needed) if isinstance(leaf, kinds)]
 
     with _listener(listener := _Listener()):
         jax.jit(call).lower(arrays)

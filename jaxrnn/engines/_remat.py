@@ -51,7 +51,7 @@ def rematerialized(
 
     def segment(state: PyTree, window: PyTree, start: Array) -> tuple[PyTree, PyTree]:
         (carry, changes), (inputs, mask, restarts) = state, window
-        positions = start + lax.iota(jnp.int32, jax.tree.leaves(window)[0].shape[axis])
+        positions = _read(context.step, start, jax.tree.leaves(window)[0].shape[axis], 0)
         here = dataclasses.replace(context, step=positions)
         part = dataclasses.replace(run, mask=mask, restarts=restarts)
         (new, outputs), changes = snapshot.call(

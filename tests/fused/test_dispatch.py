@@ -102,6 +102,15 @@ def test_which_engine_sees_through_jit_and_changes_nothing():
     assert rngs.default.count[...] == 1
 
 
+def test_which_engine_of_a_step_that_returns_nothing():
+    def step(layer):
+        nnx.update(layer, nnx.grad(lambda layer: layer(INPUTS).sum())(layer))
+
+    with on_gpu():
+        (choice,) = jaxrnn.which_engine(step, jaxrnn.RNN(make("simple")))
+    assert choice.engine == "scan" and "not cpu" in choice.reason
+
+
 def test_a_layer_that_asks_for_the_kernel_can_be_saved_anywhere(tmp_path):
     layer = jaxrnn.RNN(make("gru"), engine="fused")
     jaxrnn.save(layer, tmp_path / "layer.safetensors")

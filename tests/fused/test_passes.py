@@ -1,5 +1,7 @@
 """Padding, layouts and masking of the fused engine, with its sweeps run by XLA."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -80,6 +82,13 @@ def test_the_carry_of_an_empty_row_reaches_no_gradient():
 
     carry, gradients = random_carry(cell, INPUTS), jax.jit(gradients)
     assert_close(gradients(cell, carry.at[1].set(jnp.nan)), gradients(cell, carry))
+
+
+def test_both_directions_of_a_long_stack_keep_their_dropout_masks():
+    cell = jaxrnn.MultiRNNCell([jaxrnn.DropoutWrapper(make("simple"), input_rate=0.5)])
+    layer, inputs = jaxrnn.Bidirectional(*[jaxrnn.RNN(cell)] * 2), np.tile(INPUTS, (1, 150, 1))
+    run = functools.partial(layer, inputs, rngs=jax.random.key(0))
+    assert_close(run(), run(engine="reference"))
 
 
 def _stacked(tree):
