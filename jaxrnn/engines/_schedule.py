@@ -23,7 +23,7 @@ from jaxrnn.engines._windows import Chunk, put
 _CPU_CHUNK_ROWS = 700  # Steps times batch.
 _CPU_RAGGED_CHUNK_ROWS = 250
 _CPU_RAGGED_CHUNK_STEPS = 16
-_CPU_LARGE_KERNEL = 3 * 256**2
+_CPU_LARGE_KERNEL = 3 * 128**2
 _ACCELERATOR_UNROLL = 8
 
 
@@ -77,7 +77,7 @@ class Schedule:
         With many rows or a small kernel the transposes cost more than the packing, and so does a
         number of rows that leaves part of a vector register empty.
         """
-        few_rows = rows < 64 and rows % 8 == 0
+        few_rows = rows <= 64 and rows % 8 == 0
         return self.on_cpu and few_rows and kernel_size >= _CPU_LARGE_KERNEL and self.steps >= 8
 
     def as_written(self, array: Array) -> Array:
