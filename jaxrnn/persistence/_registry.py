@@ -12,6 +12,7 @@ from flax import nnx
 from jaxrnn import activations, cells, control, decoding, wrappers
 from jaxrnn._bucketing import Batch
 from jaxrnn._layers import RNN, Bidirectional, StackedRNN
+from jaxrnn.engines._choices import EngineChoice
 
 ENTRY_POINT_GROUP = "jaxrnn.modules"
 
@@ -21,7 +22,7 @@ _FLAX_CLASSES = (
     *("Linear", "Embed", "Dropout", "LayerNorm", "RMSNorm", "BatchNorm", "PReLU", "Sequential"),
 )
 _PUBLIC = (
-    *(Batch, RNN, Bidirectional, StackedRNN),
+    *(Batch, EngineChoice, RNN, Bidirectional, StackedRNN),
     *(getattr(p, name) for p in (cells, wrappers, control, decoding) for name in p.__all__),
 )
 

@@ -8,13 +8,12 @@ from pathlib import Path
 from unittest import mock
 
 import h5py
-import jax
 import numpy as np
 import pytest
 
 import interop
+import jaxrnn
 from interop.cli import main
-from jaxrnn.cells import _builtin
 from tests.interop.h5_files import write_layers
 
 INPUTS = np.random.default_rng(0).standard_normal((2, 4, 3)).astype("f4")
@@ -154,6 +153,5 @@ def test_a_remedy_is_an_option_that_can_be_typed(run):
 
 
 def test_a_loaded_model_runs_in_the_tuned_engine():
-    with mock.patch.object(_builtin, "tuned_scan", wraps=_builtin.tuned_scan) as engine:
-        jax.eval_shape(interop.load("vieux modèle.h5"), np.ones((7, 13, 3), "f4"))
-    engine.assert_called()
+    choices = jaxrnn.which_engine(interop.load("vieux modèle.h5"), np.ones((7, 13, 3), "f4"))
+    assert {choice.engine for choice in choices} == {"scan"}
