@@ -35,3 +35,10 @@ def test_functions_keep_their_relative_accuracy(fn, exact):
     x = np.concatenate([x, -x, [0, np.inf, -np.inf, np.nan]]).astype(np.float32)
     assert "exp2" in str(jax.make_jaxpr(lambda x: call_rewritten(fn, x))(x))
     np.testing.assert_allclose(call_rewritten(fn, x), exact(x.astype(np.float64)), rtol=1e-5)
+
+
+@pytest.mark.parametrize("exponent", range(-2, 3))
+def test_powers(exponent):
+    x = np.float32([-3, 0.5, 7])
+    found = call_rewritten(lambda x: jax.lax.integer_pow(x, exponent), x)
+    np.testing.assert_allclose(found, x.astype(np.float64) ** exponent, rtol=1e-6)

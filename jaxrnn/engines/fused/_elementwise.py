@@ -7,6 +7,7 @@ about 22 bits, so both functions are built from those.
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -32,11 +33,17 @@ def _tanh(x: Array) -> Array:
     return jnp.where(square < 1 / 36, series, 1 - 2 * _sigmoid(-2 * x))
 
 
+def _integer_pow(x: Array, y: int) -> Array:
+    """Mosaic lacks most exponents below two, which the derivative of a quotient has."""
+    power = functools.reduce(operator.mul, [x] * abs(y), jnp.ones_like(x))
+    return power if y >= 0 else 1 / power
+
+
 _REPLACEMENTS: dict[str, Callable[..., Array]] = {
     "logistic": lambda x, accuracy: _sigmoid(x),
     "tanh": lambda x, accuracy: _tanh(x),
     "add_any": operator.add,
-    "integer_pow": lambda x, y: x**y if y >= 0 else 1 / x**-y,
+    "integer_pow": _integer_pow,
 }
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
