@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxrnn._tracing import restricted
 from jaxrnn._types import Engine
 
 # Part of the key of JAX's caches, so that a call which is compiled already is traced again.
@@ -65,14 +66,14 @@ def which_engine(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[E
     """
     leaves, structure = jax.tree.flatten((fn, args, kwargs))
     kinds = jax.Array | np.ndarray | jax.ShapeDtypeStruct
-    arrays = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, kinds)}
+    arrays = [index for index, leaf in enumerate(leaves) if isinstance(leaf, kinds)]
 
-    def call(arrays: dict[int, Any]) -> Any:
-        fn, args, kwargs = structure.unflatten(arrays.get(*pair) for pair in enumerate(leaves))
+    def call(*leaves: Any) -> Any:
+        fn, args, kwargs = structure.unflatten(leaves)
         # A training step may only change its arguments, and what nothing needs is not lowered.
         needed = fn(*args, **kwargs), fn, args, kwargs
         return [leaf for leaf in jax.tree.leaves(needed) if isinstance(leaf, kinds)]
 
     with _listener(listener := _Listener()):
-        jax.jit(call).lower(arrays)
+        jax.jit(restricted(call, leaves, arrays)).lower(*(leaves[index] for index in arrays))
     return list(listener.choices)

@@ -94,7 +94,7 @@ def _run_block(
     buffers: _Buffers,
 ) -> None:
     block = lax.axis_index(BLOCK_AXIS) if plan.blocks > 1 else jnp.int32(0)
-    replicas, stages = jnp.int32(plan.replicas), min(plan.stages, steps)
+    replicas, (stages,) = jnp.int32(plan.replicas), buffers.fetched.shape
     units = pl.ds(pl.multiple_of(lax.div(block, replicas) * UNITS, UNITS), UNITS)
     first_row, rows = lax.axis_index(ROWS_AXIS) * ROWS, results.carry.shape[-1]
 

@@ -15,10 +15,12 @@ import jax.numpy as jnp
 
 from jaxrnn._masking import zero_skipped
 from jaxrnn._types import Array, PyTree
+from jaxrnn.engines._choices import Request
 from jaxrnn.engines._recurrence import Affine, Recurrence, Rows, State, Weights
+from jaxrnn.engines.fused._dispatch import run_sweep
 from jaxrnn.engines.fused._plan import padded_rows, padded_units
 from jaxrnn.engines.fused._steps import backward_step, forward_step, hand_over, split_cotangents
-from jaxrnn.engines.fused._sweep import Handover, Operands, Results, Sweep, Tiles
+from jaxrnn.engines.fused._sweep import Handover, Operands, Sweep, Tiles
 
 Saved = dict[str, Array]
 
@@ -29,7 +31,7 @@ class FusedPasses:
     weights: Weights
     rows: Rows
     reverse: bool
-    run_sweep: Callable[[Sweep, Operands], Results]
+    request: Request
 
     def forward(self, save: bool) -> tuple[tuple[State, Array], Saved]:
         """`((final state, outputs), saved)`."""
@@ -43,7 +45,8 @@ class FusedPasses:
             self._conditions() | {"projected": projected},
         )
         step = functools.partial(forward_step, recurrence, save)
-        carry, _, streams = self.run_sweep(Sweep(step, recurrence, self.reverse), operands)
+        sweep = Sweep(step, recurrence, self.reverse)
+        carry, _, streams = run_sweep(self.request, sweep, operands)
         (outputs,) = self._unpack(streams.pop("outputs"))
         return (self._unpack(carry), outputs.astype(recurrence.dtype)), streams
 
@@ -61,7 +64,8 @@ class FusedPasses:
             self._conditions() | {"saved": saved["saved"], "d outputs": self._pack([d_outputs])},
         )
         step = functools.partial(backward_step, recurrence)
-        *d_first, streams = self.run_sweep(Sweep(step, recurrence, not self.reverse), operands)
+        sweep = Sweep(step, recurrence, not self.reverse)
+        *d_first, streams = run_sweep(self.request, sweep, operands)
         (d_state,) = jax.vjp(self._first, self.rows.state)[1](Handover(*map(self._unpack, d_first)))
 
         d_kept = jnp.split(streams["d kept"], len(streams["d kept"]))
