@@ -58,11 +58,13 @@ class Export:
         return "\n".join(self.lines())
 
     def lines(self) -> list[str]:
-        line = (
-            f"Wrote {self.path} ({TITLES[self.format]}). Largest difference in {self.target}: "
+        compared = (
+            "Its weights read back as they were written."
+            if self.format == "jaxrnn"
+            else f"Largest difference between this file in {self.target} and the model in jaxrnn: "
             f"{self.largest_difference:.1e}."
         )
-        return [line, *self.notes]
+        return [f"Wrote {self.path} ({TITLES[self.format]}). {compared}", *self.notes]
 
 
 def export(
@@ -120,8 +122,7 @@ def to_keras(
     if generation not in (2, 3):
         raise InteropError(f"generation is {generation!r}. Pass 3 for keras or 2 for tf_keras.")
     with quietly(), _refusals_of(f"Keras {generation}"):
-        subject = subject_of(module, example, lengths)
-        model = build_keras(subject, generation)
+        subject, model = build_keras(subject_of(module, example, lengths), generation)
         check_whole(subject, keras_target(model, subject), f"Keras {generation}")
     for layer in model.layers:  # The check has run a stateful layer on.
         if getattr(layer, "stateful", False):

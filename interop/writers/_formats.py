@@ -9,6 +9,7 @@ import gc
 import shutil
 import zlib
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from interop._source import Description
 from interop.describe import Subject
 from interop.writers import saved_model, tf1, torch
 from interop.writers._checks import check_layers, check_whole
+from interop.writers._free_axes import build_with_free_axes
 from interop.writers.keras import build_model, keras_target
 from jaxrnn.persistence._tensors import named_arrays, to_stored
 
@@ -42,13 +44,19 @@ def write_jaxrnn(module: Any, staged: Path) -> tuple[str, float]:
     return "jaxrnn", 0.0
 
 
-def build_keras(subject: Subject, generation: int) -> Any:
-    graph = subject.graph()
-    return build_model(generation, graph, subject.ports, callers_mask=subject.lengths_as_mask)
+def build_keras(subject: Subject, generation: int) -> tuple[Subject, Any]:
+    """The subject with the inputs that the model has, and the model."""
+
+    def build(one: Subject) -> Any:
+        return build_model(generation, one.graph(), one.ports, callers_mask=one.lengths_as_mask)
+
+    return build_with_free_axes(subject, build, as_keras=True)
 
 
 def write_keras(subject: Subject, staged: Path, generation: int) -> tuple[str, float]:
-    build_keras(subject, generation).save(str(staged))
+    subject, model = build_keras(subject, generation)
+    model.save(str(staged))
+    del model
     if staged.stat().st_size > _LARGE_BYTES:
         gc.collect()  # Keras's objects refer to each other, and would keep their weights.
     package = require_keras(generation, "Exporting to Keras")
@@ -60,8 +68,8 @@ def write_keras(subject: Subject, staged: Path, generation: int) -> tuple[str, f
 
 def write_saved_model(subject: Subject, staged: Path) -> tuple[str, float]:
     tf = require("tensorflow", "Exporting a SavedModel")
-    subject, name = saved_model.with_free_axes(subject), f"TensorFlow {tf.__version__}"
-    made_of = saved_model.write(subject, staged)
+    name, write = f"TensorFlow {tf.__version__}", partial(saved_model.write, path=staged)
+    subject, made_of = build_with_free_axes(subject, write, as_keras=False)
     try:
         with tf.device("CPU"):
             largest = check_whole(subject, saved_model.run(staged, subject.ports), name)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from flax import nnx
 
 from interop._errors import UnsupportedError
 from interop._extras import require
-from interop._ports import BATCH, Port, structs
+from interop._ports import Port
 from interop.describe import Subject
 from interop.model import Model
 from interop.writers.keras import build_model
@@ -22,25 +21,6 @@ from interop.writers.tf1 import Tf1Graph, variable_name
 
 _PURPOSE = "Exporting a SavedModel"
 Serve = Callable[..., list[Any]]
-
-
-def with_free_axes(subject: Subject) -> Subject:
-    """Frees the batch and time of a loaded model that declares them, if it can run so."""
-    if subject.has_option("stateful"):
-        return subject
-    for count in (2, 1):
-        ports = [_freed(port, count) for port in subject.ports]
-        if ports == subject.ports:
-            break
-        try:
-            for steps in (subject.steps + 1, 2 * subject.steps + 1):
-                arrays = structs(ports, BATCH, steps)
-                jax.eval_shape(subject.pure, nnx.state(subject.module), *arrays)
-        except (TypeError, ValueError):
-            continue
-        if not subject.has_option("unroll") or count == 1:
-            return replace(subject, ports=ports)
-    return subject
 
 
 def write(subject: Subject, path: Path) -> str:
@@ -65,12 +45,6 @@ def run(path: Path, ports: Sequence[Port]) -> Callable[[Sequence[np.ndarray]], l
         return [outputs[name].numpy() for name in _output_names(len(outputs))]
 
     return serve
-
-
-def _freed(port: Port, count: int) -> Port:
-    is_sequence = len(port.shape) > 2 or (len(port.shape) == 2 and port.bound is not None)
-    count = min(count, 1 + is_sequence)
-    return replace(port, shape=(None,) * count + port.shape[count:])
 
 
 def _of_keras(subject: Subject, path: Path) -> None:

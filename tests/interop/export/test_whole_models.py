@@ -25,6 +25,7 @@ def test_the_other_generation_gives_the_same_outputs(architecture, package, targ
     path = interop.export(model, tmp_path / ("a.keras" if target == "keras" else "a.h5")).path
     exported = keras_of(target).models.load_model(path)
     assert_close(run_keras(exported, inputs), run_keras(source, inputs))
+    assert exported.inputs[0].shape[1] is None
 
 
 def small_model(keras, *more):
@@ -40,6 +41,18 @@ def test_a_fine_tuned_model_is_served_at_any_length(tmp_path):
     loaded = tf.saved_model.load(str(interop.export(model, tmp_path / "saved").path))
     inputs = np.random.default_rng(0).standard_normal((2, 9, 3)).astype("f4")
     assert_close(model(inputs), loaded.serve(inputs))
+
+
+def test_a_declared_size_is_kept_only_where_it_is_needed():
+    keras = keras_of("keras")
+    layers, inputs = keras.layers, [keras.Input((6, 3), batch_size=4) for _ in range(2)]
+    outputs = [layers.SimpleRNN(2)(inputs[0]), layers.Dense(2)(layers.Flatten()(inputs[1]))]
+    exported = interop.to_keras(interop.from_keras(keras.Model(inputs, outputs)))
+    assert exported.input_shape == [(None, None, 3), (None, 6, 3)]
+    # JAX can run this at any length, and Keras cannot.
+    last = layers.Flatten()(layers.SimpleRNN(2, return_sequences=True)(inputs[0])[:, -3:])
+    exported = interop.to_keras(interop.from_keras(keras.Model(inputs[0], layers.Dense(2)(last))))
+    assert exported.input_shape == (None, 6, 3)
 
 
 @pytest.mark.parametrize("name", ["a.keras", "saved"])
