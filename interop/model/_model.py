@@ -146,9 +146,20 @@ class Model(nnx.Module):
 
     @property
     def frozen(self) -> list[str]:
-        """The layers that have `trainable=False`. Their weights are `nnx.Param` like the rest."""
+        """The layers that have `trainable=False`. `trainable_params` leaves their weights out."""
         weighted = {*self.layers, *self.operations}
         return [o.name for o in self._all_operations() if o.name in weighted and not o.trainable]
+
+    @property
+    def trainable_params(self) -> nnx.filterlib.Filter:
+        """A filter for `wrt=` and `nnx.DiffState`: each `nnx.Param` outside the `frozen` layers."""
+        modules = {**self.layers, **self.operations}
+        # By identity: a shared cell has one path, and a layer may have the name of an attribute.
+        frozen = nnx.state([modules[name] for name in self.frozen], nnx.Param)
+        fixed = {id(weight) for _, weight in nnx.to_flat_state(frozen)}
+        weights = nnx.to_flat_state(nnx.state(self, nnx.Param))
+        paths = [path for path, weight in weights if id(weight) in fixed]
+        return nnx.All(nnx.Param, nnx.Not(nnx.filterlib.PathIn(*paths)))
 
     def describe(self) -> Description:
         """The model as plain data, with its current weights."""

@@ -88,6 +88,9 @@ def _translate(plan: Plan, config: Options, depth: int) -> None:
         plan.options = {"inner_mask": writer.dialect != "keras3"}
         if any(inner.options.get("stateful") for inner in plan.walk()):
             raise UnsupportedError("it holds a stateful layer")
+        if not plan.trainable and writer.dialect != "keras3":  # Keras 3 asks each weight alone.
+            for inner in plan.walk():
+                inner.frozen = True
     elif plan.class_name in LAYERS:
         plan.kind, options, slots, plan.keeps_mask = LAYERS[plan.class_name](config)
         plan.options, plan.slots = dict(options), owned(slots, config.config)

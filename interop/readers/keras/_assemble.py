@@ -152,7 +152,7 @@ class Assembly:
             layer=layer,
             inner=inner,
             keeps_mask=plan.keeps_mask,
-            trainable=plan.trainable,
+            trainable=plan.trainable and not plan.frozen,
         )
 
     def _hand_back(self, key: str, name: str, array: np.ndarray) -> None:

@@ -49,6 +49,8 @@ class Plan:
     """One layer. The weights' layout fills `keys`, and then it becomes an `Operation`.
 
     Attributes:
+        trainable: The layer's own flag, which decides the order of the weights in a file.
+        frozen: By the flag of a wrapper around it, or by those of all the cells in it.
         keys: The tensors of `slots` in their order, or all those of an unrunnable layer.
         members: The layers of a model in the file's order, or the one in a TimeDistributed.
         wiring: Of a model. Its nodes hold plans in place of operations.
@@ -61,6 +63,7 @@ class Plan:
     options: dict[str, Any] = field(default_factory=dict)
     keeps_mask: bool = False
     trainable: bool = True
+    frozen: bool = False
     policy: str = "float32"
     slots: list[Slot] = field(default_factory=list)
     keys: list[str] = field(default_factory=list)

@@ -63,8 +63,15 @@ def plan_recurrent(plan: Plan, config: Options) -> None:
         plan.make_layer = lambda arrays, made: Recurrent(
             only.cell.make(arrays, made), reverse=only.go_backwards, time_major=only.time_major
         )
-    plan.kind = "recurrent"
+    plan.kind, plan.frozen = "recurrent", not _trains(config.config)
     plan.keeps_mask = plan.options["return_sequences"] and config.writer.sequences_keep_mask
+
+
+def _trains(config: Mapping[str, Any]) -> bool:
+    """Whether any weight does. `Bidirectional(LSTM(trainable=False))` has the flag inside only."""
+    parts = [config[key] for key in ("layer", "backward_layer", "cell") if config.get(key)]
+    inner = [_trains(part["config"]) for part in (*parts, *config.get("cells", ()))]
+    return bool(config.get("trainable", True)) and any(inner or [True])
 
 
 def _plan_bidirectional(plan: Plan, config: Options) -> None:

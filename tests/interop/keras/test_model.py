@@ -123,6 +123,28 @@ def test_fine_tuning_drops_out_and_reaches_the_description(model):
     np.testing.assert_array_equal(interop.Model(after)(tokens()), model(tokens()))
 
 
+@pytest.mark.parametrize("package", PACKAGES)
+def test_trainable_params_are_those_that_keras_trains(package):
+    keras, options = keras_of(package), {"return_sequences": True}
+    layers, x = keras.layers, keras.Input((STEPS, FEATURES))
+    inner = keras.Sequential([keras.Input((STEPS, FEATURES)), layers.GRU(2, **options)])
+    inner.trainable = False
+    chained = [
+        inner,
+        layers.Bidirectional(layers.SimpleRNN(3, trainable=False, **options), name="cell"),
+        layers.RNN(layers.SimpleRNNCell(4, trainable=False), name="values", **options),
+        layers.TimeDistributed(layers.Dense(5), trainable=False),
+        layers.SimpleRNN(7),
+        layers.Dense(8, trainable=False, name="kernel"),
+    ]
+    source = keras.Sequential([x, *chained])
+    model = interop.from_keras(source)
+    trained = jax.tree.leaves(nnx.state(model, model.trainable_params))
+    assert sorted(w.shape for w in trained) == sorted(
+        tuple(w.shape) for w in source.trainable_weights
+    )
+
+
 def test_training_statistics_and_noise_match_keras():
     keras = keras_of("tf_keras")
     layers, x = keras.layers, keras.Input((STEPS, FEATURES))
