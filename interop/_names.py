@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable
 from itertools import chain, count
 
@@ -17,3 +18,8 @@ def unused_name(
 def unused_keras_name(name: str, taken: Collection[str]) -> str:
     """With "#2", since Keras itself gives other layers the names that end in "_1"."""
     return unused_name(name, taken, "#", chain([2], count(len(taken))))
+
+
+def plain_name(name: str) -> str:
+    """As TensorFlow takes it for a scope and HDF5 for one group."""
+    return re.sub(r"[^A-Za-z0-9_]", "_", name).lstrip("_") or "layer"

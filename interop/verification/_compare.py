@@ -11,6 +11,7 @@ import numpy as np
 
 from interop._description import Layer
 from interop._errors import InteropError, in_brief
+from interop._names import plain_name
 from interop._parts import cells_of
 from interop._probes import difference, length_mask
 from interop._tolerance import TOLERANCE
@@ -87,6 +88,8 @@ def _parts_of(converted: Any) -> tuple[dict[str, Any], Any]:
 def _counterparts(source: Mapping[str, Layer], layers: dict[str, Any]) -> dict[str, Any]:
     """By name or, since other formats restrict names, by position."""
     if len(source) == len(layers) and source.keys() != layers.keys():
+        if set(map(plain_name, source)) == layers.keys():  # Keras may have reordered them.
+            return {name: layers[plain_name(name)] for name in source}
         return dict(zip(source, layers.values(), strict=True))
     # An export may split a stack, and then gives the stack's name to its first layer.
     is_split = len(layers) > len(source) and any(

@@ -9,14 +9,11 @@ from typing import Any
 
 import h5py
 import jax
-import numpy as np
 
 from interop._description import Layer
 from interop._extras import require, require_keras
 from interop._graph import Graph
 from interop._parts import cells_of
-from interop._ports import enough_steps, graph_ports
-from interop._probes import draw
 from interop.model._inputs import nested
 from interop.readers.keras._recurrent import CELLS, RECURRENT
 from interop.readers.keras._writer import Writer
@@ -24,7 +21,14 @@ from interop.verification._keras_config import UNSET, check_harmless, entries, m
 from interop.verification._keras_files import Container, opened
 from interop.verification._keras_layers import record_keras_layer
 from interop.verification._keras_memory import assign_in_pieces, unset_initialiser
-from interop.verification._recording import ModelRecording, NotComparedError, Recording
+from interop.verification._recording import (
+    Leaves,
+    NotComparedError,
+    Recording,
+    check_runnable,
+    has_padding,
+    record_model,
+)
 from interop.verification._source import Source
 from interop.writers.keras import call_keras
 
@@ -36,7 +40,6 @@ _MASK_RULES = (
 
 def record_keras(source: Source, recording: Recording) -> None:
     graph = source.outline.graph
-    require("tensorflow", "Verifying a Keras model")
     with opened(source) as container:
         is_keras1 = graph is not None and graph.dialect == "keras1"
         config, loose = modernised([container.config, container.loose], keras1=is_keras1)
@@ -73,8 +76,7 @@ def _entry_named(name: str, config: Any) -> Mapping[str, Any] | None:
 
 
 def _record_model(graph: Graph, config: Any, container: Container, recording: Recording) -> None:
-    if obstacle := graph.why_it_cannot_run():
-        raise NotComparedError(f"of {obstacle}")
+    check_runnable(graph)
     check_harmless(config)
     assumed = {one.option: one.value for one in recording.outline.assumptions}
     is_flipped = "theano" in assumed.get("backend", container.backend)
@@ -83,23 +85,21 @@ def _record_model(graph: Graph, config: Any, container: Container, recording: Re
     if "hard_sigmoid" in assumed:
         raise NotComparedError("its architecture and weights come from different Keras generations")
     package = require_keras(3 if graph.dialect == "keras3" else 2, "Verifying")
-    ports = graph_ports(graph)
     installed = Writer.named(package.__version__)
     version = assumed.get("keras_version", container.version)
     version = version or ("1.2.2" if graph.dialect == "keras1" else package.__version__)
     writer = Writer.named(version)
     padded = all(getattr(writer, rule) == getattr(installed, rule) for rule in _MASK_RULES)
-    has_padding = any(port.padding is not None for port in ports)
-    inputs = draw(ports, np.random.default_rng(0), steps=enough_steps(graph), padded=padded)
-    given = nested(graph.input_structure, inputs)
-    with package.utils.custom_object_scope({UNSET: unset_initialiser(package)}):
-        model = _load(package, config, container, jax.tree.map(lambda a: a.shape, given))
+
+    def run(inputs: Leaves) -> Leaves:
+        given = nested(graph.input_structure, inputs)
+        with package.utils.custom_object_scope({UNSET: unset_initialiser(package)}):
+            model = _load(package, config, container, jax.tree.map(lambda a: a.shape, given))
+        return call_keras(model, given)
+
     reference = f"Keras {package.__version__} loading the file"
-    outputs = call_keras(model, given)
-    if not all(np.isfinite(output).any() for output in outputs):
-        raise NotComparedError("Keras itself gives no finite outputs for random inputs")
-    recording.model = ModelRecording(reference, inputs, outputs, padded and has_padding)
-    if has_padding and not padded:
+    recording.model = record_model(graph, reference, run, padded=padded)
+    if not padded and has_padding(graph):
         recording.gaps.append(
             f"The whole model on padded inputs, because Keras {package.__version__} does not "
             f"treat masks as Keras {version} did."

@@ -12,9 +12,10 @@ import numpy as np
 
 from interop._description import Layer
 from interop._errors import MissingExtraError, in_brief
+from interop._graph import Graph
 from interop._parts import arrays_of, cells_of, in_features, state_widths
-from interop._ports import BATCH, STEPS
-from interop._probes import ragged_lengths
+from interop._ports import BATCH, STEPS, enough_steps, graph_ports
+from interop._probes import draw, ragged_lengths
 from interop._source import Description
 
 LARGE_BYTES = 32 << 20
@@ -98,6 +99,27 @@ def record_layer(
     starts = (carry, [np.zeros_like(leaf) for leaf in carry]) if takes_carry else (None, None)
     thorough, from_zeros = (Run(inputs, lengths, s, *run(inputs, lengths, s)) for s in starts)
     return LayerRecording(reference, thorough, from_zeros._replace(initial_carry=None))
+
+
+def check_runnable(graph: Graph) -> None:
+    if obstacle := graph.why_it_cannot_run():
+        raise NotComparedError(f"of {obstacle}")
+
+
+def record_model(
+    graph: Graph, reference: str, run: Callable[[Leaves], Leaves], *, padded: bool = True
+) -> ModelRecording:
+    """`run` takes one array for each input of the graph, and gives the outputs as a list."""
+    ports = graph_ports(graph)
+    inputs = draw(ports, np.random.default_rng(0), steps=enough_steps(graph), padded=padded)
+    outputs = run(inputs)
+    if not all(np.isfinite(output).any() for output in outputs):
+        raise NotComparedError("the source itself gives no finite outputs for random inputs")
+    return ModelRecording(reference, inputs, outputs, padded and has_padding(graph))
+
+
+def has_padding(graph: Graph) -> bool:
+    return any(port.padding is not None for port in graph_ports(graph))
 
 
 def arrays_in(description: Description) -> Iterator[np.ndarray]:

@@ -4,28 +4,35 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from interop import _native as native
 from interop._errors import InteropError
+from interop._extras import require
 from interop._files import as_path
 from interop._hints import Hints
 from interop._load import load
 from interop._quiet import quietly
 from interop._tolerance import TOLERANCE
-from interop.model._build import build_layer
-from interop.verification._compare import compare, runner_of
+from interop.verification._compare import compare
+from interop.verification._jaxrnn import record_jaxrnn
 from interop.verification._keras import record_keras
 from interop.verification._onnx import record_onnx
-from interop.verification._recording import Recording, record_layer
+from interop.verification._recording import Recording
 from interop.verification._report import Verification
 from interop.verification._source import Source
 from interop.verification._tensorflow import record_tensorflow
 from interop.verification._torch import record_torch
 
-# By the first word of the format's name. The other formats are TensorFlow's.
-_RECORDERS = {"Keras": record_keras, "PyTorch": record_torch, "ONNX": record_onnx}
+# By the first word of the format's name: the package that runs a file, and how.
+_RECORDERS = {
+    "Keras": ("tensorflow", record_keras),
+    "PyTorch": ("torch", record_torch),
+    "ONNX": ("onnxruntime", record_onnx),
+}
+_OTHERWISE = "tensorflow", record_tensorflow
 
 
 def verify(
@@ -69,18 +76,23 @@ def record(
     architecture: str | os.PathLike[str] | None = None,
     assume_defaults: bool = False,
     values: Mapping[str, Any] | None = None,
+    progress: Callable[[str], AbstractContextManager[Any]] = nullcontext,
 ) -> Recording:
-    """The first half of `verify`. Its result is small, whatever the size of the model."""
+    """The first half of `verify`. Its result is small, whatever the size of the model.
+
+    Each stage runs inside `progress(message)`.
+    """
     hints = Hints.of(architecture, values, assume_defaults)
-    opened = Source(as_path(source, "source"), hints)
-    recording = Recording(opened.outline)
-    with quietly():
+    with progress(f"Reading {source}"):
+        opened = Source(as_path(source, "source"), hints)
+        package, recorder = _RECORDERS.get(opened.outline.format.split()[0], _OTHERWISE)
         if native.recognises(opened.path):
-            for name, layer in opened.layers().items():
-                run = runner_of(build_layer(layer))
-                recording.layers[name] = record_layer(layer, "jaxrnn loading the file", run)
-            return recording
-        recorder = _RECORDERS.get(opened.outline.format.split()[0], record_tensorflow)
-        with recording.attempt("The file"):
-            recorder(opened, recording)
+            recorder = record_jaxrnn
+        else:
+            with quietly():
+                require(package, "Verifying")
+    recording = Recording(opened.outline)
+    running = progress(f"Running {source} in its own framework")
+    with running, quietly(), recording.attempt("The file"):
+        recorder(opened, recording)
     return recording

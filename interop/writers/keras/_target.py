@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from itertools import count
 from typing import Any, NoReturn
@@ -12,7 +11,7 @@ import numpy as np
 from interop._errors import cannot_express
 from interop._extras import require, require_keras
 from interop._graph import python_index
-from interop._names import unused_name
+from interop._names import plain_name, unused_name
 
 # clip(slope * x + 0.5, 0, 1) is the other generation's function of a scaled x.
 _SLOPES = {"hard_sigmoid_keras2": 0.2, "hard_sigmoid_keras3": 1 / 6}
@@ -37,9 +36,8 @@ class Keras:
         raise cannot_express(f"Keras {self.generation}", feature, able)
 
     def name(self, wanted: str) -> str:
-        """An unused name that TensorFlow takes as a scope and HDF5 as one group."""
-        stem = re.sub(r"[^A-Za-z0-9_]", "_", wanted).lstrip("_") or "layer"
-        name = unused_name(stem, self._names, numbers=count(len(self._names)))
+        """An unused plain name."""
+        name = unused_name(plain_name(wanted), self._names, numbers=count(len(self._names)))
         self._names.add(name)
         return name
 

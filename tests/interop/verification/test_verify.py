@@ -1,6 +1,7 @@
 """verify passes what is right, fails each planted fault, and says what it left out."""
 
 import json
+from dataclasses import replace
 
 import h5py
 import numpy as np
@@ -78,6 +79,27 @@ def test_a_planted_fault_fails_and_is_located(keras_file, plant, wrong):
     plant(model := interop.load(path))
     report = compare(recording, model)
     assert not report and [one.layer for one in report.failures] == wrong
+
+
+def test_a_converted_file_as_the_source_is_compared_whole(tmp_path):
+    keras = helpers.keras_of("tf_keras")
+    source = helpers.chain(keras, keras.layers.SimpleRNN(2), keras.layers.Dense(2, name="head"))
+    jaxrnn.save(model := interop.from_keras(source), path := tmp_path / "model.safetensors")
+    recording = record(path)
+    assert (report := compare(recording, model)) and not report.not_compared
+    wrong_head(model)
+    assert [one.layer for one in compare(recording, model).failures] == [None]
+
+
+def test_layers_that_an_export_renamed_and_reordered_are_paired(keras_file):
+    path, recording = keras_file
+    layers = interop.load(path).layers
+    renamed = {f"tower/{name}": one for name, one in recording.layers.items()}
+    outline = replace(
+        recording.outline, layers={f"tower/{n}": one for n, one in recording.outline.layers.items()}
+    )
+    exported = {f"tower_{name}": layers[name] for name in ("both", "lstm")}
+    assert compare(replace(recording, outline=outline, layers=renamed), exported)
 
 
 def test_another_model_fails_and_one_layer_can_be_compared_alone(keras_file):
