@@ -57,6 +57,23 @@ Tolerance = Annotated[float, typer.Option(min=0, help="The largest error that pa
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        say(f"jaxrnn {version('jaxrnn')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def inspect(
     source: Source,
@@ -67,13 +84,15 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """List a file's layers, their options, and what it does not record."""
+    from interop import _native as native
+    from interop._files import as_path
     from interop._hints import Hints
     from interop._load import read
     from interop.cli._summary import show, summarise
 
     # Nothing is run, so an open option is shown as such and does not stop the listing.
     hints = Hints(architecture=architecture, values=_values(settings), assume_defaults=True)
-    summary = summarise(read(source, hints))
+    summary = summarise(read(source, hints), native=native.recognises(as_path(source, "source")))
     if as_json:
         print(json.dumps(summary, indent=2))
     else:
@@ -118,13 +137,13 @@ def convert(
     from interop.cli._summary import remarks
     from interop.verification import compare, record
 
-    recording, verdict = None, ["NOT verified against the source, because of --no-verify."]
+    recording, details = None, []
+    unverified: str | None = "NOT verified against the source, because of --no-verify."
     if verify:
         try:
-            with progress(f"Running {source} in its own framework"):
-                recording = record(source, **reading)
+            recording = record(source, progress=progress, **reading)
         except MissingExtraError as error:
-            verdict = [f"NOT verified against the source. {error}"]
+            unverified = f"NOT verified against the source. {error}"
     with progress(f"Loading {source}"):
         model = load(source, **reading)
     if layer is not None and layer not in model.layers:
@@ -132,9 +151,10 @@ def convert(
     if recording is not None:
         with progress("Comparing"):
             report = compare(recording, model, layer=layer, tolerance=tolerance)
-        verdict = report.lines()
+        details = report.lines()
+        unverified = None if report.comparisons else details.pop(0)
         if report.failures:
-            say(*verdict)
+            say(*details)
             _fail(f"jaxrnn does not compute what {source} does, so nothing was written.", MISMATCH)
     with progress(f"Writing {destination}"):
         written = export(
@@ -146,7 +166,9 @@ def convert(
             overwrite=force,
         )
     say(*(f"Assumed {a.layer}.{a.option}={a.value!r}." for a in model.assumptions if not a.given))
-    say(*remarks(model.refused, model.notes), *verdict, *written.lines())
+    say(*remarks(model.refused, model.notes), *details, *written.lines())
+    if unverified:
+        say(unverified)
 
 
 @app.command()
@@ -164,7 +186,7 @@ def verify(
 ) -> None:
     """Compare a converted file with its source, in its own framework."""
     reading = _reading(architecture, settings, assume_defaults)
-    with progress(f"Running {source} in its own framework and in jaxrnn"):
+    with progress(f"Verifying {source}"):
         from interop import verification
 
         report = verification.verify(source, converted, layer=layer, tolerance=tolerance, **reading)

@@ -7,7 +7,8 @@ from dataclasses import asdict
 from typing import Any
 
 from interop._description import Bidirectional, Cell, Dropout, Layer, Recurrent, Residual
-from interop._graph import Graph
+from interop._destinations import TITLES
+from interop._graph import Graph, Operation
 from interop._keras_words import CLASS_NAMES
 from interop._parts import arrays_of, cells_of, hidden_features, in_features, is_time_major, walk
 from interop._source import Description
@@ -17,15 +18,15 @@ _MOST_TENSORS = 20
 _FLAGS = ("return_sequences", "return_state", "stateful")
 
 
-def summarise(description: Description) -> dict[str, Any]:
-    """As JSON values."""
+def summarise(description: Description, *, native: bool) -> dict[str, Any]:
+    """As JSON values. The description of a `native` file keeps the format that it came from."""
     graph = description.graph
-    calls = {one.name: one.options for one in graph.operations()} if graph else {}
+    calls = {one.name: one for one in graph.operations()} if graph else {}
+    converted = native and not description.format.startswith(TITLES["jaxrnn"])
     return {
-        "format": description.format,
-        "layers": [
-            _layer(name, one, calls.get(name, {})) for name, one in description.layers.items()
-        ],
+        "format": TITLES["jaxrnn"] if converted else description.format,
+        "converted_from": description.format if converted else None,
+        "layers": [_layer(name, one, calls.get(name)) for name, one in description.layers.items()],
         "model": graph and _model(graph),
         "refused": description.refused,
         "assumptions": [asdict(assumption) for assumption in description.assumptions],
@@ -36,11 +37,14 @@ def summarise(description: Description) -> dict[str, Any]:
 
 
 def show(summary: dict[str, Any]) -> None:
-    say(f"Format: {summary['format']}")
+    original = summary["converted_from"]
+    say(f"Format: {summary['format']}" + (f", converted from {original}" if original else ""))
     header = "Layer", "Cell", "Input", "Hidden", "Parameters", "Options"
     table(header, [row for layer in summary["layers"] for row in _rows(layer)])
     if model := summary["model"]:
-        operations = [(o["name"], o["kind"], _options(o["options"])) for o in model["operations"]]
+        operations = [
+            (o["name"], o["kind"], _options(_own_options(o))) for o in model["operations"]
+        ]
         if operations:
             table(("Other layer", "Kind", "Options"), operations)
         inputs = ", ".join(f"{one['name']} {one['shape']}" for one in model["inputs"])
@@ -56,10 +60,10 @@ def show(summary: dict[str, Any]) -> None:
             for a in summary["assumptions"]
         ]
         table(("Layer", "Not recorded", "Assumed", "From"), rows)
-        if not all(assumption["given"] for assumption in summary["assumptions"]):
+        if not original and not all(assumption["given"] for assumption in summary["assumptions"]):
             say("", "To convert it, give --architecture, --set NAME=VALUE or --assume-defaults.")
     say(*remarks(summary["refused"], summary["notes"]))
-    if summary["skipped"]:
+    if summary["skipped"] and not original:
         say(f"{len(summary['skipped'])} tensors that only training needs were not read.")
 
 
@@ -68,8 +72,8 @@ def remarks(refused: dict[str, str], notes: list[str]) -> list[str]:
     return [in_command_terms(line) for line in (*lines, *notes)]
 
 
-def _layer(name: str, layer: Layer, call: dict[str, Any]) -> dict[str, Any]:
-    options: dict[str, Any] = {flag: True for flag in _FLAGS if call.get(flag)}
+def _layer(name: str, layer: Layer, call: Operation | None) -> dict[str, Any]:
+    options: dict[str, Any] = {flag: True for flag in _FLAGS if call and call.options.get(flag)}
     if is_time_major(layer):
         options["time_major"] = True
     cells = []
@@ -83,7 +87,17 @@ def _layer(name: str, layer: Layer, call: dict[str, Any]) -> dict[str, Any]:
         elif isinstance(part, Cell):
             cells.append(_cell(part))
     parameters = sum(array.size for cell in set(cells_of(layer)) for array in arrays_of(cell))
-    return {"name": name, "parameters": parameters, "options": options, "cells": cells}
+    return {
+        "name": name,
+        "parameters": parameters,
+        "frozen": _is_frozen(call),
+        "options": options,
+        "cells": cells,
+    }
+
+
+def _is_frozen(call: Operation | None) -> bool:
+    return call is not None and not call.trainable and bool(call.weights or call.layer)
 
 
 def _cell(cell: Cell) -> dict[str, Any]:
@@ -112,7 +126,7 @@ def _model(graph: Graph) -> dict[str, Any]:
         "runs": not graph.unrunnable(),
         "inputs": [asdict(one) for one in graph.inputs],
         "operations": [
-            {"name": one.name, "kind": one.kind, "options": one.options}
+            {"name": one.name, "kind": one.kind, "frozen": _is_frozen(one), "options": one.options}
             for one in graph.operations()
             if one.layer is None
         ],
@@ -123,8 +137,12 @@ def _rows(layer: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
     """One for each cell; the first also has what belongs to the layer."""
     for position, cell in enumerate(layer["cells"]):
         name, parameters = ("", "") if position else (layer["name"], f"{layer['parameters']:,}")
-        options = _options(cell["options"] | ({} if position else layer["options"]))
+        options = _options(cell["options"] | ({} if position else _own_options(layer)))
         yield name, cell["kind"], cell["in_features"], cell["hidden_features"], parameters, options
+
+
+def _own_options(entry: dict[str, Any]) -> dict[str, Any]:
+    return entry["options"] | {"frozen": entry["frozen"] or None}
 
 
 def _options(options: dict[str, Any]) -> str:

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 from unittest import mock
 
@@ -26,7 +27,7 @@ def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rng = np.random.default_rng(0)
     shapes = {"kernel": (3, 15), "recurrent_kernel": (5, 15), "bias": (15,)}
-    options = {"name": "gru", "units": 5, "batch_input_shape": [None, None, 3]}
+    options = {"name": "gru", "units": 5, "trainable": False, "batch_input_shape": [None, None, 3]}
     options |= {"activation": "tanh", "recurrent_activation": "hard_sigmoid"}
     config = {"class_name": "Sequential", "config": [{"class_name": "GRU", "config": options}]}
     for path, name, own in (("vieux modèle.h5", "gru", config), ("weights.h5", NAME, None)):
@@ -54,7 +55,7 @@ def test_help_and_inspect_import_neither_jax_nor_tensorflow():
     program = """
 import sys
 from interop.cli import main
-for arguments in (["--help"], ["inspect", "vieux modèle.h5"]):
+for arguments in (["--help"], ["--version"], ["inspect", "vieux modèle.h5"]):
     try:
         main(arguments)
     except SystemExit as stop:
@@ -65,6 +66,7 @@ assert not {"jax", "tensorflow", "torch"} & set(sys.modules)
         [sys.executable, "-X", "utf8", "-c", program], capture_output=True, check=True
     )
     assert b"Exit codes" in done.stdout and b"gate_fn=hard_sigmoid_keras2" in done.stdout
+    assert f"jaxrnn {version('jaxrnn')}".encode() in done.stdout
 
 
 def test_inspect_lists_what_is_not_recorded_and_prints_names_as_text(run):
@@ -78,8 +80,11 @@ def test_inspect_lists_what_is_not_recorded_and_prints_names_as_text(run):
 
 
 def test_without_tensorflow_convert_works_and_says_that_it_did_not_verify(run, without_tensorflow):
-    code, out, _ = run("convert", "vieux modèle.h5", "new.safetensors")
-    assert code == 0 and "NOT verified" in out and ".[tf]" in out
+    code, out, err = run("convert", "vieux modèle.h5", "new.safetensors")
+    assert code == 0 and out.splitlines()[-1].startswith("NOT verified") and ".[tf]" in out
+    assert "Running" not in err and "difference" not in out
+    out = run("inspect", "new.safetensors")[1]
+    assert out.startswith("Format: jaxrnn, converted from Keras") and "frozen" in out
     expected = interop.load("vieux modèle.h5")(INPUTS)
     np.testing.assert_array_equal(interop.load("new.safetensors")(INPUTS), expected)
     for arguments in (("verify", "vieux modèle.h5"), ("convert", "vieux modèle.h5", "new.keras")):
@@ -118,12 +123,14 @@ def test_only_force_replaces_a_file(run):
     code, out, _ = run(*arguments, "--force")
     assert code == 0 and "recurrent_activation='hard_sigmoid'" in out
     assert list(interop.load("new.safetensors").layers) == [NAME]
+    assert "To convert it" not in run("inspect", "new.safetensors")[1]
 
 
 @pytest.mark.parametrize(
     ("arguments", "expected", "message"),
     [
         (["inspect", "missing.h5"], 3, "does not exist"),
+        (["convert", "missing.h5", "new.safetensors"], 3, "does not exist"),
         (["inspect", "weights.h5", "--set", "relu"], 2, "NAME=VALUE"),
         (["convert", "weights.h5"], 2, "Missing argument"),
         (["convert", "weights.h5", "new.safetensors"], 3, "--assume-defaults"),
@@ -135,6 +142,7 @@ def test_only_force_replaces_a_file(run):
 def test_a_users_error_is_one_message_and_writes_nothing(run, arguments, expected, message):
     code, out, err = run(*arguments)
     assert (code, out) == (expected, "") and message in err
+    assert "Running" not in err
     assert len(list(Path().iterdir())) == 2
 
 
