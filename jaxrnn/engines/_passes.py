@@ -27,9 +27,12 @@ from jaxrnn.engines._recurrence import (
     State,
     Weights,
 )
-from jaxrnn.engines._replay import pull_back, zero_projection
+from jaxrnn.engines._replay import adds_whole_projection, pull_back, zero_projection
 from jaxrnn.engines._schedule import Schedule
 from jaxrnn.engines._windows import Chunk, RowOrder, add_window, blocks_at, get, store, window
+
+# For an offset in a chunk, the blocks of the input projection and what makes the other products.
+ProductsAt = Callable[[Array], tuple[Gates, Products]]
 
 
 class Saved(NamedTuple):
@@ -56,8 +59,7 @@ class Passes:
         """`((final state, outputs), saved)`."""
         recurrence, schedule = self.recurrence, self.schedule
         rows, weights = self.rows, self.weights
-        input_kernel = self._operand(weights.input.kernel)
-        multiply_for = self._multipliers(transposed=False)
+        start_chunk = self._forward_products(save)
         order, conditions = self.order, self._conditions()
         outputs_suffice = (
             rows.mask is None
@@ -67,15 +69,14 @@ class Passes:
         stored = slice(-1 if outputs_suffice else None)
 
         def visit(chunk: Chunk, state: State, buffers: PyTree) -> PyTree:
-            projected = self._multiplying.dot(self._inputs(chunk), input_kernel)
+            products_at = start_chunk(chunk)
 
             def step(offset: Array, loop: PyTree) -> PyTree:
                 state, outputs, saved = loop
                 time = chunk.start + offset
                 live, restart, scale = _at_time(conditions, chunk, time)
                 start = state if restart is None else zero_skipped(~restart, state)
-                products = Products(weights, multiply_for(chunk.rows))
-                blocks = blocks_at(projected, offset, chunk.rows, recurrence.gate_count)
+                blocks, products = products_at(offset)
                 new = recurrence.advance(weights, start, blocks, scale, products)
                 state = select(live, new, state)
                 output = zero_skipped(live, state[-1]).astype(recurrence.dtype)
@@ -110,7 +111,7 @@ class Passes:
         input_kernel = self._operand(weights.input.kernel)
         # Short chunks are faster with a transposed copy; for long ones it is not worth the memory.
         input_kernel, contracted = (input_kernel.T, 0) if schedule.tiers else (input_kernel, 1)
-        multiply_for = self._multipliers(transposed=True)
+        multiply_for = self._multipliers(weights.recurrent, transposed=True)
         order, conditions, kept_structs = self.order, self._conditions(), self._kept_structs()
 
         def step(chunk: Chunk, d_made: Array, offset: Array, by_row: PyTree) -> PyTree:
@@ -187,12 +188,47 @@ class Passes:
         """A kernel rounded as the cell asks, once, outside the loop."""
         return kernel.astype(self.recurrence.dtype).astype(self._multiplying.dtype)
 
-    def _multipliers(self, *, transposed: bool) -> Callable[[int], Multiply]:
+    def _forward_products(self, save: bool) -> Callable[[Chunk], ProductsAt]:
+        recurrence, weights = self.recurrence, self.weights
+        input_kernel = self._operand(weights.input.kernel)
+        kernels = dict(weights.recurrent)
+        # With one gate, joining the operands costs more than it saves.
+        may_pay = not save and recurrence.gate_count > 1
+        if may_pay and adds_whole_projection(recurrence, weights, self._kept_structs()):
+            kernels["joint"] = Affine(jnp.vstack([weights.input.kernel, kernels["hidden"].kernel]))
+        multiply_for = self._multipliers(kernels, transposed=False)
+
+        def apart(chunk: Chunk, projected: Array, offset: Array) -> tuple[Gates, Products]:
+            blocks = blocks_at(projected, offset, chunk.rows, recurrence.gate_count)
+            return blocks, Products(weights, multiply_for(chunk.rows))
+
+        def joined(chunk: Chunk, inputs: Array, offset: Array) -> tuple[Gates, Products]:
+            (now,) = blocks_at(inputs, offset, chunk.rows, 1)
+
+            def multiply(name: str, operand: Array) -> Array:
+                if name == "hidden":
+                    name, operand = "joint", jnp.concatenate([now, operand], 1)
+                return multiply_for(chunk.rows)(name, operand)
+
+            zeros = zero_projection(recurrence, weights, (now.astype(recurrence.state_dtype),))
+            return zeros, Products(weights, multiply)
+
+        def start_chunk(chunk: Chunk) -> ProductsAt:
+            inputs, joint = self._inputs(chunk), kernels.get("joint")
+            if joint and self.schedule.joins_inputs(chunk.rows, joint.kernel.size):
+                return functools.partial(joined, chunk, inputs)
+            return functools.partial(apart, chunk, self._multiplying.dot(inputs, input_kernel))
+
+        return start_chunk
+
+    def _multipliers(
+        self, kernels: dict[str, Affine], *, transposed: bool
+    ) -> Callable[[int], Multiply]:
         """For a number of rows, `operand @ kernel`, or the same with the transposed kernel."""
         dot, schedule = self._multiplying.dot, self.schedule
         # Both layouts are made outside the loop; the compiler drops the unused one.
         layouts = {}
-        for name, (kernel, _) in self.weights.recurrent.items():
+        for name, (kernel, _) in kernels.items():
             kernel = self._operand(kernel)
             layouts[name] = (kernel.T, kernel) if transposed else (kernel, kernel.T)
 

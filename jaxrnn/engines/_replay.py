@@ -47,11 +47,15 @@ def pull_back(
     _, pull, operands = jax.vjp(replay, start, by_row, blocks, kept, has_aux=True)
     d_start, d_pointwise, d_blocks, d_kept = pull(d_new)
     d_products = {name: _join(live, d_kept[name]) for name in operands}
-    # Then the hidden product took the whole projection as its addends.
-    shared = len(kept["hidden"]) == len(blocks) and kept.keys() == operands.keys()
+    shared = adds_whole_projection(recurrence, weights, kept)
     d_projection = None if shared else _join(live, d_blocks)
     operands, d_pointwise = zero_skipped(live, (operands, d_pointwise))
     return d_start, d_pointwise, Factors(operands, d_products, d_projection)
+
+
+def adds_whole_projection(recurrence: Recurrence, weights: Weights, kept: dict[str, Gates]) -> bool:
+    """Whether the equations use the input projection only as the hidden product's addends."""
+    return len(kept["hidden"]) == recurrence.gate_count and kept.keys() == weights.recurrent.keys()
 
 
 def zero_projection(recurrence: Recurrence, weights: Weights, state: State) -> Gates:

@@ -24,6 +24,8 @@ _CPU_CHUNK_ROWS = 700  # Steps times batch.
 _CPU_RAGGED_CHUNK_ROWS = 250
 _CPU_RAGGED_CHUNK_STEPS = 16
 _CPU_LARGE_KERNEL = 3 * 128**2
+_CPU_JOINED_ROWS = 12
+_CPU_CACHED_KERNEL = 8 * 384**2
 _ACCELERATOR_UNROLL = 8
 
 
@@ -79,6 +81,14 @@ class Schedule:
         """
         few_rows = rows <= 64 and rows % 8 == 0
         return self.on_cpu and few_rows and kernel_size >= _CPU_LARGE_KERNEL and self.steps >= 8
+
+    def joins_inputs(self, rows: int, kernel_size: int) -> bool:
+        """Whether inference computes `[x, h] @ [W; U]` at each step, and no projection before.
+
+        That spares a CPU the projection's trip through memory, if both kernels stay in its cache
+        and there are enough rows to pay for reading them.
+        """
+        return self.on_cpu and rows >= _CPU_JOINED_ROWS and kernel_size <= _CPU_CACHED_KERNEL
 
     def as_written(self, array: Array) -> Array:
         """On a CPU, keeps XLA from folding a transpose back into a product."""

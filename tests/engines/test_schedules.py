@@ -24,6 +24,7 @@ def small_chunks():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_schedule, "_size_near", lambda _, steps: min(4, steps))
         patch.setattr(_schedule.Schedule, "puts_kernel_first", lambda _, rows, size: rows >= 8)
+        patch.setattr(_schedule, "_CPU_JOINED_ROWS", 5)
         patch.setattr(_scan, "_FEWEST_SORTED_MULTIPLICATIONS", 0)
         yield
 
@@ -59,6 +60,14 @@ def test_sorted_rows_in_tiers(name, reverse, seed, longest, kind):
     found = differentiate(cell, padded, carry, mask, resets, reverse=reverse)
     alone = functools.partial(oracle.run, mask=mask, resets=resets, reverse=reverse)
     oracle.assert_matches(alone, (cell, INPUTS, carry), *found)
+
+
+@pytest.mark.parametrize("name", ["full_lstm", "gru"])
+def test_inference_in_tiers_that_do_and_do_not_join_the_products(name):
+    cell, mask = make(name), np.arange(STEPS) < np.array([3, 19, 0, 5, 2, 9, 1, 4, 14])[:, None]
+    carry, padded = random_carry(cell, INPUTS), np.where(mask[..., None], INPUTS, np.nan)
+    run = functools.partial(jaxrnn.dynamic_rnn, cell, mask=mask, initial_carry=carry)
+    assert_close(run(padded), run(padded, engine="reference"))
 
 
 def test_backward_pass_without_tiers_reads_what_a_forward_pass_with_them_saved():
