@@ -62,26 +62,28 @@ def _functions(activation, gate):
 
 
 ALL = {"ragged": True, "resets": True, "dropout": "each step"}
-# Each cell in each size of cluster, and between them every stream, type and function.
+# Each cell in each kind of team, and between them every stream, type and function.
 VARIANTS = [
     Case("lstm", 7, 1, 1),
     Case("lstm", 128, 16, dtype="bfloat16", direction="both"),
     Case("lstm", 150, 33, resets=True, options=(("cell_clip", 0.8),)),
     Case("lstm", 256, 17, **ALL, direction="both"),
     Case("lstm", 300, dropout="variational", direction="reverse"),
-    Case("lstm", 512, 17, **ALL),
+    Case("lstm", 512, 70, **ALL),
+    Case("lstm", 1024, 70, **ALL),
     Case("gru", 64, **ALL, options=_functions("hard_tanh", "hard_sigmoid_keras2")),
-    Case("gru", 65, 40, 2, options=_functions("softsign", "hard_sigmoid_keras3")),
+    Case("gru", 65, 600, 2, options=_functions("softsign", "hard_sigmoid_keras3")),
     Case("gru", 192, ragged=True, dtype="float16"),
     Case("gru", 255, 1, options=(("use_bias", False),)),
     Case("gru", 384, **ALL, dtype="bfloat16"),
     Case("gru", 400, **ALL, direction="both"),
+    Case("gru", 600, 9, ragged=True),
     Case("simple", 1, ragged=True, direction="reverse"),
     Case("simple", 100, **ALL, options=(("activation_fn", "sigmoid"),)),
     Case("simple", 129, dtype="bfloat16"),
     Case("simple", 256, resets=True, direction="reverse"),
     Case("simple", 257, dtype="float16"),
-    Case("simple", 512, **ALL),
+    Case("simple", 800, **ALL),
 ]
 
 

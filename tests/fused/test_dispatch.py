@@ -17,7 +17,7 @@ OBSTACLES = {
     "not 'relu'": lambda: make("simple", activation_fn="relu"),
     "not 'tanh'": lambda: make("gru", gate_fn="tanh"),
     "not at precision highest": lambda: make("lstm", precision="highest"),
-    "at most 512 units": lambda: make("simple", hidden=513),
+    "at most 1024 units": lambda: make("simple", hidden=1025),
     "only built-in cells": lambda: new(nnx.GRUCell),
     "state_filter": lambda: jaxrnn.DropoutWrapper(
         make("gru"), state_rate=0.1, state_filter=lambda _: True

@@ -1,28 +1,39 @@
-"""The kernel itself, in Pallas's interpreter: values, scaling, races and the exchange of tiles."""
+"""The kernel itself, on a model of the GPU: values, scaling, bounds, races and mail."""
 
-import jax
+import numpy as np
 import pytest
 
-from tests.fused.cases import Case, check, check_extreme
-from tests.fused.simulation import interpreted
+import jaxrnn
+from tests.fused.cases import Case, assert_accurate, check, check_extreme
+from tests.fused.simulation import modelled, needs_mosaic
+from tests.sequences.batch import INPUTS
+from tests.support import make
 
-pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="needs a later interpreter")
+pytestmark = needs_mosaic
 
 
 @pytest.mark.parametrize(
     "case",
     [
         Case("lstm", 130, 17, 5, ragged=True, resets=True, dropout="each step", direction="both"),
-        Case("gru", 300, steps=3, direction="reverse"),
+        Case("gru", 600, 50, 3, direction="reverse"),
+        Case("simple", 100, 300, 2, dtype="bfloat16"),
     ],
     ids=str,
 )
 def test_against_the_reference(case):
-    with interpreted():
+    with modelled():
         check(case, "fused")
 
 
 @pytest.mark.parametrize("name", ["vanishing", "exploding"])
 def test_magnitudes_beyond_float16(name):
-    with interpreted():
+    with modelled():
         check_extreme(name, "fused", hidden=20)
+
+
+def test_padding_makes_no_nan_of_an_infinite_input():
+    inputs, layer = INPUTS[:, :4].copy(), jaxrnn.RNN(make("lstm"))
+    inputs[1, 2, 0] = np.inf
+    with modelled():
+        assert_accurate(layer(inputs, engine="fused"), layer(inputs, engine="reference"))

@@ -1,4 +1,4 @@
-"""Padding, layouts and masking of the fused engine, with its sweeps run by XLA."""
+"""Layouts, masking and transforms of the fused engine, with its sweeps run by XLA."""
 
 import functools
 
@@ -48,8 +48,8 @@ def test_against_float64(name):
     st.builds(
         Case,
         cell=st.sampled_from(["lstm", "gru", "simple"]),
-        hidden=st.sampled_from([1, 64, 65, 257]),
-        batch=st.sampled_from([1, 16, 17]),
+        hidden=st.sampled_from([1, 5, 65]),
+        batch=st.sampled_from([1, 3]),
         steps=st.integers(1, 5),
         ragged=st.booleans(),
         resets=st.booleans(),
@@ -62,13 +62,6 @@ def test_against_float64(name):
 @example(Case("lstm", 70, 17, 6, True, True, "each step", "both"))
 def test_against_the_reference(case):
     check(case, "auto", tolerance=1e-5)
-
-
-def test_padding_makes_no_nan_of_an_infinite_input():
-    inputs = INPUTS.copy()
-    inputs[1, 2, 0] = np.inf
-    layer = jaxrnn.RNN(make("lstm"))
-    assert_close(layer(inputs), layer(inputs, engine="reference"))
 
 
 def test_the_carry_of_an_empty_row_reaches_no_gradient():

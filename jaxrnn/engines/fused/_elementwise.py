@@ -44,29 +44,54 @@ _REPLACEMENTS: dict[str, Callable[..., Array]] = {
     "tanh": lambda x, accuracy: _tanh(x),
     "add_any": operator.add,
     "integer_pow": _integer_pow,
+    "reduce_sum": lambda x, **_: x.reshape(()),  # Of a scalar. Derivatives on a mesh have these.
 }
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 
-def call_rewritten(fn: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
-    closed, results = jax.make_jaxpr(fn, return_shape=True)(*arguments)
-    return jax.tree.structure(results).unflatten(_evaluate(closed, jax.tree.leaves(arguments)))
+def call_rewritten(
+    fn: Callable[[PyTree], PyTree], like: PyTree, obtain: Callable[[list[Array]], PyTree]
+) -> PyTree:
+    """`fn` of an argument that takes time to `obtain`, and has the types of `like`.
 
-
-def _evaluate(closed: Any, arguments: Sequence[Array]) -> list[Array]:
+    What does not depend on it is computed first, and `obtain` is given the results of that.
+    """
+    closed, results = jax.make_jaxpr(fn, return_shape=True)(like)
     jaxpr = closed.jaxpr
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *arguments], strict=True))
+    values = dict(zip(jaxpr.constvars, closed.consts, strict=True))
+    waiting = _evaluate(jaxpr.eqns, values)
+    early = [values[v] for equation in waiting for v in _variables(equation) if v in values]
+    values.update(zip(jaxpr.invars, jax.tree.leaves(obtain(early)), strict=True))
+    _evaluate(waiting, values)
+    return jax.tree.structure(results).unflatten(_read(jaxpr.outvars, values))
 
-    def read(variables: Sequence[Any]) -> list[Any]:
-        return [v.val if isinstance(v, Literal) else values[v] for v in variables]
 
-    for equation in jaxpr.eqns:
-        primitive, operands = equation.primitive, read(equation.invars)
-        if primitive.name in _CALLS:
-            results = _evaluate(equation.params[_CALLS[primitive.name]], operands)
-        elif primitive.name in _REPLACEMENTS:
-            results = [_REPLACEMENTS[primitive.name](*operands, **equation.params)]
+def _evaluate(equations: Sequence[Any], values: dict[Any, Array]) -> list[Any]:
+    """Adds to `values`, and returns the equations that still lack an operand."""
+    waiting = []
+    for equation in equations:
+        if all(variable in values for variable in _variables(equation)):
+            results = _apply(equation, _read(equation.invars, values))
+            values.update(zip(equation.outvars, results, strict=True))
         else:
-            results = [primitive.bind(*operands, **equation.params)]
-        values.update(zip(equation.outvars, results, strict=True))
-    return read(jaxpr.outvars)
+            waiting.append(equation)
+    return waiting
+
+
+def _apply(equation: Any, operands: list[Array]) -> list[Array]:
+    primitive, params = equation.primitive, equation.params
+    if primitive.name not in _CALLS:
+        return [_REPLACEMENTS.get(primitive.name, primitive.bind)(*operands, **params)]
+    closed = params[_CALLS[primitive.name]]
+    jaxpr = closed.jaxpr
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *operands], strict=True))
+    _evaluate(jaxpr.eqns, values)
+    return _read(jaxpr.outvars, values)
+
+
+def _variables(equation: Any) -> list[Any]:
+    return [atom for atom in equation.invars if not isinstance(atom, Literal)]
+
+
+def _read(atoms: Sequence[Any], values: dict[Any, Array]) -> list[Any]:
+    return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]

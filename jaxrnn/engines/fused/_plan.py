@@ -1,8 +1,7 @@
-"""How a layer is spread over the blocks of a Hopper cluster.
+"""How a layer is spread over the GPU.
 
-A cluster owns `ROWS` rows of the batch, and each block a group of `UNITS` units, whose recurrent
-weights stay on chip. Above `_MOST_PEERS` groups these no longer fit. Then two replicas run each
-group: both do its elementwise work, and each holds half of its weights.
+A team of blocks owns some rows of the batch for the whole sequence. Each block of the team owns a
+share of the units, and keeps their recurrent weights in its registers.
 """
 
 from __future__ import annotations
@@ -10,80 +9,89 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-UNITS, ROWS = 64, 16
-TILE = (UNITS, ROWS)
-TILE_BYTES = 4 * UNITS * ROWS
-
-_MOST_PEERS = 4
-MOST_UNITS = 2 * _MOST_PEERS * UNITS  # Sixteen blocks, the largest cluster.
-MOST_ROWS = 65535 * ROWS  # The largest grid.
-
-_SHARED_BYTES = 224 * 1024  # Of 227 KB. Barriers, alignment and reductions take the rest.
-_WEIGHT_REGISTERS = 128  # Of a thread's 255.
-_MOST_STAGES = 3
-
-
-def padded_rows(rows: int) -> int:
-    return math.ceil(rows / ROWS) * ROWS
-
-
-def padded_units(units: int) -> int:
-    size = UNITS if units <= _MOST_PEERS * UNITS else 2 * UNITS
-    return math.ceil(units / size) * size
+WARP = 32
+MOST_UNITS = 1024
+_MOST_ELEMENTS = 512  # Of a block: its rows times its units.
+# A cluster lies within one group of processors, so some stay idle.
+_SHARE_FOR_CLUSTERS = 0.85
+# By the widest layer that they serve: `Plan.units`, `warps`, the fewest `slabs`, and `clustered`.
+_LAYOUTS = {
+    64: (64, 4, 1, False),
+    128: (128, 8, 1, False),
+    256: (64, 8, 1, True),
+    512: (32, 8, 1, False),
+    MOST_UNITS: (16, 8, 4, False),
+}
+LARGEST_TEAM = MOST_UNITS // _LAYOUTS[MOST_UNITS][0]
 
 
 class Plan(NamedTuple):
     """
     Attributes:
-        groups: How many groups of units there are.
-        product_gates, operand_gates: How many tiles a step takes from the product and gives to it.
-        tiles_read, tiles_written: The same for the streams.
+        product_gates, operand_gates: How many values a unit takes from the product, and gives it.
+        blocks, rows: Of a team.
+        units, warps: Of a block.
+        slabs: Into how many parts a block's warps cut the sum of the product.
+        clustered: Whether a team is a cluster. If not, its mail goes through global memory.
     """
 
-    groups: int
     product_gates: int
     operand_gates: int
-    tiles_read: int
-    tiles_written: int
+    blocks: int
+    rows: int
+    units: int
+    warps: int
+    slabs: int
+    clustered: bool
 
     @property
-    def replicas(self) -> int:
-        return 1 if self.groups <= _MOST_PEERS else 2
+    def threads(self) -> int:
+        return WARP * self.warps
 
     @property
-    def blocks(self) -> int:
-        return self.groups * self.replicas
-
-    @property
-    def peers(self) -> int:
-        """With how many blocks each exchanges one tile in a step."""
-        return self.groups // self.replicas
+    def width(self) -> int:
+        """The layer's units, padded."""
+        return self.blocks * self.units
 
     @property
     def gathers(self) -> bool:
-        """Whether blocks gather operands and then multiply, or multiply and scatter partial sums.
-
-        Either way only the side with one gate travels.
-        """
-        return self.operand_gates == 1
+        """Whether blocks gather operands and then multiply. Only a side with one gate travels."""
+        return self.blocks > 1 and self.operand_gates == 1
 
     @property
-    def pieces(self) -> int:
-        """A block's weights are this many matrices of `[UNITS, depth]`, 16 bits each."""
-        return self.product_gates if self.gathers else self.peers
+    def scatters(self) -> bool:
+        """Whether blocks multiply their own operands and then scatter partial sums."""
+        return self.blocks > 1 and not self.gathers
+
+    @property
+    def height(self) -> int:
+        """A block's weights are a matrix of `[height, depth]`."""
+        return self.width if self.scatters else self.product_gates * self.units
 
     @property
     def depth(self) -> int:
-        return UNITS * (self.peers if self.gathers else self.operand_gates)
+        return self.width if self.gathers else self.operand_gates * self.units
 
     @property
-    def pieces_in_registers(self) -> int:
-        return min(self.pieces, _WEIGHT_REGISTERS // (self.depth // 4))
+    def segment(self) -> int:
+        """How many operands of a row one warp prepares at a time. They share a scale."""
+        return 4 * WARP if self.gathers else self.operand_gates * min(self.units, WARP)
 
-    @property
-    def stages(self) -> int:
-        """For how many steps ahead the streams are fetched."""
-        weights = 2 * self.depth * ((self.pieces - self.pieces_in_registers) * UNITS + ROWS)
-        mail = 2 * (self.peers + (self.replicas - 1) * self.product_gates)
-        free_tiles = (_SHARED_BYTES - weights) // TILE_BYTES - mail - self.tiles_written
-        return min(_MOST_STAGES, free_tiles // self.tiles_read)
+
+def choose(
+    product_gates: int, operand_gates: int, units: int, rows: int, sweeps: int, processors: int
+) -> Plan:
+    """A step takes less time with fewer rows, so teams get as few as lets all run at once."""
+    width = 64 if units <= 64 else 128 * math.ceil(units / 128)
+    own, warps, slabs, clustered = next(v for most, v in _LAYOUTS.items() if width <= most)
+    blocks, threads = width // own, WARP * warps
+    teams = int(processors * (_SHARE_FOR_CLUSTERS if clustered else 1)) // blocks
+    # Elements fill whole warps, and no thread has more of them than another that has any.
+    sizes = [*range(max(own, WARP), threads + 1, max(own, WARP))]
+    sizes += range(2 * threads, _MOST_ELEMENTS + 1, threads)
+    size = next((n for n in sizes if sweeps * math.ceil(rows * own / n) <= teams), sizes[-1])
+    plan = Plan(product_gates, operand_gates, blocks, size // own, own, warps, 1, clustered)
+    slabs = 1 if plan.scatters else slabs
+    while plan.height % (16 * warps // slabs):  # A warp takes whole tiles of 16 outputs.
+        slabs *= 2
+    return plan._replace(slabs=slabs)

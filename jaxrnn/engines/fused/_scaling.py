@@ -9,16 +9,31 @@ from jax import lax
 
 from jaxrnn._types import Array
 
-_ONE = 1 << 23  # One unit of float32's exponent field, which is biased by 127.
-_HEADROOM = 14
+_ONE = 1 << 23  # One unit of float32's exponent field.
+_BIAS, _HEADROOM = 127, 14
 
 
-def scales(largest: Array) -> tuple[Array, Array]:
-    """`(up, down)`, with `up * down == 1` and `largest * up` in [2**14, 2**15) where possible.
+def exponent_of(largest: Array) -> Array:
+    """The bits of a power of two near `largest`, which compare as the magnitudes do.
 
-    Both are normal numbers even for zero, infinity or NaN, so they neither make nor hide a NaN.
+    Its floor keeps the factors below normal numbers, and costs no normal number a bit.
     """
     exponent = lax.bitcast_convert_type(largest, jnp.int32) & (255 * _ONE)
-    down = jnp.maximum(exponent - _HEADROOM * _ONE, _ONE)
-    up = 254 * _ONE - down
-    return lax.bitcast_convert_type(up, jnp.float32), lax.bitcast_convert_type(down, jnp.float32)
+    return jnp.maximum(exponent, (2 * _HEADROOM + 1) * _ONE)
+
+
+def factor_up(exponent: Array) -> Array:
+    """Brings the largest value into [2**14, 2**15)."""
+    return _as_float((_BIAS + _HEADROOM) * _ONE - (exponent - _BIAS * _ONE))
+
+
+def factor_down(exponent: Array, *, first: bool) -> Array:
+    """Undoes the scaling of one side of a product.
+
+    The `first` to be applied removes the headroom of both, so that nothing overflows in between.
+    """
+    return _as_float(exponent - 2 * _HEADROOM * _ONE if first else exponent)
+
+
+def _as_float(bits: Array) -> Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)

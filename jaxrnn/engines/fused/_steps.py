@@ -27,10 +27,12 @@ def forward_step(
     projected = _biased(given["projected"], given.get("input bias"))
     computed = _Computed(_biased(products, given.get("recurrent bias")))
     following, output = _advance(recurrence, handover.carry, projected, computed, given)
-    written: Given = {"outputs": (output,)}
+    written: Given = {"outputs": (output.astype(recurrence.dtype),)}
     if save:
+        saved = {"kept": computed.in_order(), "operands": handover.operands}
+        if len(handover.carry) > 1 or "scale" in given:  # Otherwise it is the operand.
+            saved["memory"] = handover.carry[:1]
         # Zeros at skipped steps, where a NaN would spoil the gradients of other steps and rows.
-        saved = {"saved": (handover.carry[0], *computed.in_order()), "operands": handover.operands}
         written |= zero_skipped(_flag(given, "live"), saved)
     return following, written
 
@@ -43,11 +45,13 @@ def backward_step(
     def replay(start: State, kept: Gates) -> PyTree:
         return _advance(recurrence, start, [None] * recurrence.gate_count, _Saved(kept), given)
 
-    memory, *kept = given["saved"]
-    start = (memory, *map(jnp.zeros_like, later.carry[1:]))
+    start = (*given["memory"], *map(jnp.zeros_like, later.carry[1:]))
     cotangents = Handover(tuple(later.carry), tuple(products)), given["d outputs"][0]
-    d_start, d_kept = jax.vjp(replay, start, tuple(kept))[1](cotangents)
-    return Handover(d_start, split_cotangents(recurrence, d_kept)[1]), {"d kept": d_kept}
+    d_start, d_kept = jax.vjp(replay, start, tuple(given["kept"]))[1](cotangents)
+    if len(d_kept) == recurrence.gate_count:  # Each gate kept the sum of its two parts.
+        return Handover(d_start, d_kept), {"d products": d_kept}
+    d_projected, d_products = _split_cotangents(recurrence, d_kept)
+    return Handover(d_start, d_products), {"d products": d_products, "d projected": d_projected}
 
 
 def hand_over(state: State, restart: Array | None, scale: Array | None) -> Handover:
@@ -55,7 +59,7 @@ def hand_over(state: State, restart: Array | None, scale: Array | None) -> Hando
     return Handover(start, (rescale(start[-1], scale),))
 
 
-def split_cotangents(recurrence: Recurrence, d_kept: Tiles) -> tuple[Gates, Gates]:
+def _split_cotangents(recurrence: Recurrence, d_kept: Tiles) -> tuple[Gates, Gates]:
     """Those of the input projection and of the recurrent product, whose sums were kept."""
     zeros = (jnp.zeros_like(d_kept[0]),) * recurrence.gate_count
 
@@ -68,11 +72,11 @@ def split_cotangents(recurrence: Recurrence, d_kept: Tiles) -> tuple[Gates, Gate
 
 
 def _advance(
-    recurrence: Recurrence, start: State, projected: PyTree, products: Products, given: Given
+    recurrence: Recurrence, start: Tiles, projected: PyTree, products: Products, given: Given
 ) -> tuple[Handover, Array]:
     live, (scale,) = _flag(given, "live"), given.get("scale", (None,))
     # Only the first leaf is saved: the equations read the others through the product alone.
-    new = recurrence.equations(start[:1], start[-1], projected, {}, products)
+    new = recurrence.equations((start[0],), start[-1], projected, {}, products)
     state = select(live, tuple(new), tuple(start))
     return hand_over(state, _flag(given, "restart"), scale), zero_skipped(live, new[-1])
 

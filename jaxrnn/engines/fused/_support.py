@@ -13,13 +13,14 @@ from jax import lax
 from jaxrnn._types import Engine, Shape
 from jaxrnn.activations import Activation
 from jaxrnn.engines._recurrence import Recurrence, Weights
-from jaxrnn.engines.fused._plan import MOST_ROWS, MOST_UNITS, padded_rows
+from jaxrnn.engines.fused._plan import LARGEST_TEAM, MOST_UNITS
 
 # By major compute capability, the widths at which the kernel has passed `pytest -m gpu` and has
 # beaten the scan engine. Only there does engine="auto" take it.
 PROVEN_WIDTHS: dict[int, range] = {}
 
 HOPPER = 9
+_H100_PROCESSORS = 132
 _OLDEST_JAX = (0, 11, 2)
 # A gate outside [0, 1] would let a GRU's state grow without bound.
 _GATES = ("sigmoid", "hard_sigmoid_keras2", "hard_sigmoid_keras3")
@@ -30,6 +31,11 @@ def gpu_generation() -> int | None:
     """The major compute capability of the default device, if that is one of NVIDIA's."""
     major = getattr(jax.local_devices()[0], "compute_capability", "").partition(".")[0]
     return int(major) if major.isdigit() else None
+
+
+def gpu_processors() -> int:
+    """Of the default device; without a GPU, those of an H100."""
+    return getattr(jax.local_devices()[0], "core_count", _H100_PROCESSORS)
 
 
 def may_take_kernel(engine: Engine) -> bool:
@@ -62,8 +68,8 @@ def obstacle_in_call(
         return f"the fused kernel multiplies as TF32 does, not at precision {recurrence.precision}"
     if units > MOST_UNITS:
         return f"the fused kernel holds at most {MOST_UNITS} units, not {units}"
-    if rows > MOST_ROWS or padded_rows(rows) * shape[-2] >= 2**31:
-        return f"the fused kernel takes at most {MOST_ROWS} rows and 2**31 steps in all rows"
+    if rows * shape[-2] >= 2**30:
+        return "the fused kernel takes fewer than 2**30 steps in all rows together"
     return None
 
 
@@ -73,6 +79,8 @@ def obstacle_in_lowering(module: Any) -> str | None:
         return f"the fused kernel needs an NVIDIA GPU, not {' and '.join(module.platforms)}"
     if (generation := gpu_generation()) not in (None, HOPPER):
         return f"the fused kernel needs compute capability {HOPPER} (Hopper), not {generation}"
+    if gpu_processors() < LARGEST_TEAM:  # Blocks that wait for each other must all be running.
+        return f"the fused kernel needs {LARGEST_TEAM} multiprocessors, not {gpu_processors()}"
     if jax.__version_info__ < _OLDEST_JAX:
         return f"the fused kernel needs jax {'.'.join(map(str, _OLDEST_JAX))} or later"
     if _is_partitioned(module.axis_context):

@@ -1,8 +1,4 @@
-"""What the fused kernel computes, and the same in ordinary JAX.
-
-Arrays are `[gate, unit, time, row]`, or `[gate, unit, row]` for one step. With the units first,
-the weights are the wide operand of the tensor cores and the batch is their narrow one.
-"""
+"""What the fused kernel computes, and the same in ordinary JAX."""
 
 from __future__ import annotations
 
@@ -13,26 +9,26 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrnn._types import Array, PyTree
+from jaxrnn._types import Array
 from jaxrnn.engines._recurrence import Recurrence
 
-Tiles = Sequence[Array]  # One `[unit, row]` array for each gate.
+Tiles = Sequence[Array]  # For each gate, `[row, unit]`; in the kernel, one element of that.
 
 
 class Handover(NamedTuple):
     """What a step leaves to the next: a carry, and the operands of the recurrent product."""
 
-    carry: PyTree
-    operands: PyTree
+    carry: Tiles
+    operands: Tiles
 
 
 class Operands(NamedTuple):
     """
     Attributes:
-        matrix: `[product gate, unit, operand gate, unit]`.
+        matrix: `[operand gate, unit, product gate, unit]`.
         vectors: Biases, `[gate, unit]`.
         first: What the first step is handed.
-        streams: What each step reads. A stream with one unit serves all units.
+        streams: What each step reads, `[row, time, gate, unit]`. One unit serves all units.
     """
 
     matrix: Array
@@ -42,10 +38,9 @@ class Operands(NamedTuple):
 
 
 class Results(NamedTuple):
-    """The last step's carry, the products of its operands, and what each step wrote."""
+    """What the last step handed over, and what each step wrote."""
 
-    carry: Array
-    products: Array
+    last: Handover
     streams: dict[str, Array]
 
 
@@ -66,6 +61,11 @@ class Sweep(NamedTuple):
     descending: bool
 
 
+def multiply(recurrence: Recurrence, operands: Tiles, matrix: Array) -> Tiles:
+    products = recurrence.dot(jnp.stack(operands, 1), matrix, ((1, 2), (0, 1)))
+    return jnp.unstack(products, axis=1)
+
+
 def sweeps_in_xla(sweep: Sweep, operands: Operands) -> Results:
     """Several sweeps, along a leading axis of all arrays."""
     return jax.vmap(lambda one: _one_sweep(sweep, one))(operands)
@@ -74,19 +74,16 @@ def sweeps_in_xla(sweep: Sweep, operands: Operands) -> Results:
 def _one_sweep(sweep: Sweep, operands: Operands) -> Results:
     matrix, vectors, first, streams = operands
 
-    def multiply(handover: Handover) -> Array:
-        return sweep.recurrence.dot(matrix, handover.operands, ((2, 3), (0, 1)))
-
     def tiles(array: Array) -> Tiles:
-        return tuple(jnp.broadcast_to(tile, first.carry.shape[1:]) for tile in array)
+        return [jnp.broadcast_to(a, first.carry[0].shape) for a in jnp.unstack(array, axis=-2)]
 
-    def body(handover: Handover, now: dict[str, Array]) -> PyTree:
-        given = now | {name: vector[..., None] for name, vector in vectors.items()}
-        handover, written = sweep.step(*jax.tree.map(tiles, (handover, multiply(handover), given)))
-        stacked = {name: jnp.stack(parts) for name, parts in written.items()}
-        return Handover(*map(jnp.stack, handover)), stacked
+    def body(handover: Handover, now: dict[str, Array]) -> tuple[Handover, dict[str, Array]]:
+        products = multiply(sweep.recurrence, handover.operands, matrix)
+        handover, written = sweep.step(handover, products, jax.tree.map(tiles, now | vectors))
+        return handover, {name: jnp.stack(parts, 1) for name, parts in written.items()}
 
-    by_time = jax.tree.map(lambda a: jnp.moveaxis(a, 2, 0), streams)
-    last, written = lax.scan(body, first, by_time, reverse=sweep.descending)
-    written = jax.tree.map(lambda a: jnp.moveaxis(a, 0, 2), written)
-    return Results(last.carry, multiply(last), written)
+    def swapped(arrays: dict[str, Array]) -> dict[str, Array]:
+        return jax.tree.map(lambda a: a.swapaxes(0, 1), arrays)
+
+    last, written = lax.scan(body, first, swapped(streams), reverse=sweep.descending)
+    return Results(last, swapped(written))
