@@ -19,7 +19,7 @@ if jax.__version_info__ < (0, 11):
     with mock.patch.dict(os.environ, XLA_FLAGS=flags):
         jax.jit(lambda x: x + 1)(0)
 else:
-    # Each of an interpreted kernel's 16 blocks holds one of XLA's threads while it waits.
+    # The model of the kernel calls JAX from a callback, which itself holds one of XLA's threads.
     os.environ["PJRT_NPROC"] = "20"
 
 settings.register_profile(

@@ -49,7 +49,7 @@ def test_fused_raises_for_what_surrounds_the_call():
     with pytest.raises(ValueError, match="symbolic"):
         jax.export.export(jax.jit(layer), platforms=["cuda"])(symbolic)
     with pytest.raises(ValueError, match="rows"):
-        jax.eval_shape(layer, jax.ShapeDtypeStruct((2**16, 2**15, FEATURES), jnp.float32))
+        jax.eval_shape(layer, jax.ShapeDtypeStruct((2**30, 2, FEATURES), jnp.float32))
 
 
 @pytest.mark.skipif(not needs_mosaic.args[0], reason="for releases that cannot lower the kernel")

@@ -94,16 +94,15 @@ def _run_thread(
             products = jax.tree.map(jnp.multiply, sums, factors)
             return list(map(sweep.step, handovers, products, given))
 
-        # Whatever can be is done while mail travels: before the sums if they are the mail.
+        # Other work fills the wait for mail: here if the sums travel, else after the offer.
         def obtain(early: list[Array]) -> PyTree:
             if plan.scatters:
                 elements.fetch(turn + FETCHED_AHEAD)
                 _mosaic.pin([value for value in early if value.dtype == jnp.float32])
             return [product.result(turn, *where) for where in elements.in_block]
 
-        following, written = map(
-            list, zip(*call_rewritten(equations, factors, obtain), strict=True)
-        )
+        made = call_rewritten(equations, factors, obtain)
+        following, written = map(list, zip(*made, strict=True))
         offer(turn + 1, following)
         if not plan.scatters:
             elements.fetch(turn + FETCHED_AHEAD)

@@ -68,8 +68,8 @@ def obstacle_in_call(
         return f"the fused kernel multiplies as TF32 does, not at precision {recurrence.precision}"
     if units > MOST_UNITS:
         return f"the fused kernel holds at most {MOST_UNITS} units, not {units}"
-    if rows * shape[-2] >= 2**30:
-        return "the fused kernel takes fewer than 2**30 steps in all rows together"
+    if max(rows, shape[-2]) >= 2**30:
+        return "the fused kernel takes fewer than 2**30 rows, and fewer than 2**30 steps"
     return None
 
 
