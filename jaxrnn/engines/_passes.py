@@ -203,15 +203,14 @@ class Passes:
             return blocks, Products(weights, multiply_for(chunk.rows))
 
         def joined(chunk: Chunk, inputs: Array, offset: Array) -> tuple[Gates, Products]:
-            (now,) = blocks_at(inputs, offset, chunk.rows, 1)
+            now = blocks_at(inputs, offset, chunk.rows, 1)[0].astype(recurrence.state_dtype)
 
             def multiply(name: str, operand: Array) -> Array:
                 if name == "hidden":
                     name, operand = "joint", jnp.concatenate([now, operand], 1)
                 return multiply_for(chunk.rows)(name, operand)
 
-            zeros = zero_projection(recurrence, weights, (now.astype(recurrence.state_dtype),))
-            return zeros, Products(weights, multiply)
+            return zero_projection(recurrence, weights, (now,)), Products(weights, multiply)
 
         def start_chunk(chunk: Chunk) -> ProductsAt:
             inputs, joint = self._inputs(chunk), kernels.get("joint")

@@ -58,6 +58,14 @@ def test_every_mix_of_dtypes_traces(engine):
         ]
 
 
+@pytest.mark.usefixtures("strict_x64")
+def test_inference_in_16_bits_on_enough_rows_to_join_the_products():
+    layer = jaxrnn.RNN(make("lstm", dtype=jnp.bfloat16))
+    inputs = jnp.tile(INPUTS, (4, 1, 1))
+    found, expected = (layer(inputs, engine=e).astype("float32") for e in ("scan", "reference"))
+    assert_close(found, expected, 3e-2)
+
+
 @across_engines
 @pytest.mark.parametrize(
     ("dtypes", "result"),
