@@ -92,8 +92,12 @@ class Recurrence:
         return self.equations(state, h, gates, pointwise, products)
 
     def step(self, weights: Weights, state: State, inputs: Array, scale: Array | None) -> State:
-        projected = jnp.split(self.dot(inputs, weights.input.kernel), self.gate_count, -1)
-        return self.advance(weights, state, projected, scale, self.products(weights))
+        # Split first, a constant bias would become a buffer for each gate, which slows small calls.
+        kernel, bias = weights.input
+        (projected,) = add_bias([self.dot(inputs, kernel)], bias)
+        gates = jnp.split(projected, self.gate_count, -1)
+        weights = weights._replace(input=Affine(kernel))
+        return self.advance(weights, state, gates, scale, self.products(weights))
 
     def products(self, weights: Weights) -> Products:
         return Products(weights, lambda name, a: self.dot(a, weights.recurrent[name].kernel))
