@@ -79,7 +79,7 @@ class Passes:
                 blocks, products = products_at(offset)
                 new = recurrence.advance(weights, start, blocks, scale, products)
                 state = select(live, new, state)
-                output = zero_skipped(live, state[-1]).astype(recurrence.dtype)
+                output = zero_skipped(live, state[-1]).astype(outputs.dtype)
                 if save:
                     saved = store(saved, Saved(start[stored], _joined(products.kept)), time)
                 return state, store(outputs, output, offset), saved
@@ -94,10 +94,11 @@ class Passes:
         if save:
             one_step = Saved(rows.state[stored], jax.eval_shape(_joined, self._kept_structs()))
             saved = jax.tree.map(lambda a: self._zeros((shape[1], *a.shape), a.dtype), one_step)
-        buffers = self._zeros(shape, recurrence.dtype), saved
+        buffers = self._zeros(shape, self._working.dtype), saved
         state, (outputs, saved) = schedule.over_chunks(
             visit, order.sort(rows.state), buffers, conditions[0], descending=self.reverse
         )
+        outputs = outputs.astype(recurrence.dtype)
         if saved is not None and outputs_suffice:
             saved = saved._replace(outputs=outputs)
         return (order.restore(state), outputs), saved
@@ -155,9 +156,9 @@ class Passes:
                 name: self._accumulate(total, operands[name], d_products[name])
                 for name, total in d_recurrent.items()
             }
-            d_window = self._multiplying.dot(
-                d_projection, input_kernel, ((2,), (contracted,))
-            ).astype(d_inputs.dtype)
+            d_window = self._working.dot(d_projection, input_kernel, ((2,), (contracted,))).astype(
+                d_inputs.dtype
+            )
             d_inputs = add_window(d_inputs, d_window, chunk, order)
             return by_row, (d_input, d_recurrent, d_inputs)
 
@@ -166,7 +167,8 @@ class Passes:
 
         # Vectors are summed over the batch once, at the end, rather than at every step.
         d_pointwise = jax.tree.map(lambda a: zeros(a, schedule.batch), weights.pointwise)
-        totals = jax.tree.map(zeros, (weights.input, weights.recurrent, rows.inputs))
+        d_inputs = self._zeros(rows.inputs.shape, self._working.dtype)
+        totals = *jax.tree.map(zeros, (weights.input, weights.recurrent)), d_inputs
         (d_state, d_pointwise), (d_input, d_recurrent, d_inputs) = schedule.over_chunks(
             visit,
             (order.sort(d_state), d_pointwise),
@@ -175,18 +177,23 @@ class Passes:
             descending=not self.reverse,
         )
         d_pointwise = jax.tree.map(lambda a: a.sum(0), d_pointwise)
+        d_inputs = d_inputs.astype(rows.inputs.dtype)
         return Weights(d_input, d_recurrent, d_pointwise), order.restore(d_state), d_inputs
 
     @property
-    def _multiplying(self) -> Recurrence:
-        """Most CPUs emulate 16-bit products, more slowly than they do 32-bit ones."""
+    def _working(self) -> Recurrence:
+        """Has the type of products and buffers.
+
+        Most CPUs emulate 16-bit products, more slowly than they do 32-bit ones. And to write into
+        a bfloat16 buffer, jax 0.10 converts all of it.
+        """
         recurrence = self.recurrence
         wide = dataclasses.replace(recurrence, dtype=recurrence.state_dtype)
         return wide if self.schedule.on_cpu and recurrence.dtype.itemsize < 4 else recurrence
 
     def _operand(self, kernel: Array) -> Array:
         """A kernel rounded as the cell asks, once, outside the loop."""
-        return kernel.astype(self.recurrence.dtype).astype(self._multiplying.dtype)
+        return kernel.astype(self.recurrence.dtype).astype(self._working.dtype)
 
     def _forward_products(self, save: bool) -> Callable[[Chunk], ProductsAt]:
         recurrence, weights = self.recurrence, self.weights
@@ -216,7 +223,7 @@ class Passes:
             inputs, joint = self._inputs(chunk), kernels.get("joint")
             if joint and self.schedule.joins_inputs(chunk.rows, joint.kernel.size):
                 return functools.partial(joined, chunk, inputs)
-            return functools.partial(apart, chunk, self._multiplying.dot(inputs, input_kernel))
+            return functools.partial(apart, chunk, self._working.dot(inputs, input_kernel))
 
         return start_chunk
 
@@ -224,7 +231,7 @@ class Passes:
         self, kernels: dict[str, Affine], *, transposed: bool
     ) -> Callable[[int], Multiply]:
         """For a number of rows, `operand @ kernel`, or the same with the transposed kernel."""
-        dot, schedule = self._multiplying.dot, self.schedule
+        dot, schedule = self._working.dot, self.schedule
         # Both layouts are made outside the loop; the compiler drops the unused one.
         layouts = {}
         for name, (kernel, _) in kernels.items():
@@ -242,7 +249,7 @@ class Passes:
     def _accumulate(self, total: Affine, operand: Array, cotangent: Array) -> Affine:
         # XLA's faster CPU products take no transposed left operand.
         by_feature = self.schedule.as_written(operand.transpose(2, 0, 1))
-        kernel = self._multiplying.dot(by_feature, cotangent, ((1, 2), (0, 1)))
+        kernel = self._working.dot(by_feature, cotangent, ((1, 2), (0, 1)))
         bias = None if total.bias is None else total.bias + cotangent.sum((0, 1))
         return Affine(total.kernel + kernel, bias)
 

@@ -1,5 +1,7 @@
 """Temporary memory, as the compiler reports it."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -83,3 +85,18 @@ def test_remat_changes_no_value(reverse, engine):
         return compiled_gradients(run, cell, poisoned(INPUTS, HOLES), random_carry(cell, INPUTS))
 
     assert_close(differentiate(remat=True, engine=engine), differentiate(engine="reference"))
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_no_loop_on_a_cpu_writes_into_a_bfloat16_buffer(ragged):
+    """jax 0.10 would convert the whole buffer each time, which takes quadratic time."""
+
+    def loss(cell, inputs, lengths):
+        return jaxrnn.dynamic_rnn(cell, inputs, seq_lengths=lengths)[1].sum()
+
+    inputs = jax.ShapeDtypeStruct((16, 500, FEATURES), "bfloat16")
+    arguments = make("lstm", dtype="bfloat16"), inputs, np.arange(16) * 30 if ragged else None
+    traced = jax.jit(jax.value_and_grad(loss, (0, 1))).trace(*arguments)
+    program = traced.lower(lowering_platforms=("cpu",)).as_text("hlo")
+    written = re.findall(r"= (\w+)\S* (?:dynamic-update-slice|scatter)\(", program)
+    assert "f32" in written and "bf16" not in written
