@@ -9,11 +9,13 @@ the leading rows that it needs, rounded up to one of a few tiers.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxrnn._types import Array, PyTree
@@ -79,8 +81,8 @@ class Schedule:
         With many rows or a small kernel the transposes cost more than the packing, and so does a
         number of rows that leaves part of a vector register empty.
         """
-        few_rows = rows <= 64 and rows % 8 == 0
-        return self.on_cpu and few_rows and kernel_size >= _CPU_LARGE_KERNEL and self.steps >= 8
+        pays = rows <= 64 and rows % 8 == 0 and kernel_size >= _CPU_LARGE_KERNEL and self.steps >= 8
+        return pays and self._rearranges_products
 
     def joins_inputs(self, rows: int, kernel_size: int) -> bool:
         """Whether inference computes `[x, h] @ [W; U]` at each step, and no projection before.
@@ -88,7 +90,13 @@ class Schedule:
         That spares a CPU the projection's trip through memory, if both kernels stay in its cache
         and there are enough rows to pay for reading them.
         """
-        return self.on_cpu and rows >= _CPU_JOINED_ROWS and kernel_size <= _CPU_CACHED_KERNEL
+        pays = rows >= _CPU_JOINED_ROWS and kernel_size <= _CPU_CACHED_KERNEL
+        return pays and self._rearranges_products
+
+    @property
+    def _rearranges_products(self) -> bool:
+        """Both ways gain with AVX2, lose with AVX-512, and are not measured on other CPUs."""
+        return self.on_cpu and _widest_vectors_are_avx2()
 
     def as_written(self, array: Array) -> Array:
         """On a CPU, keeps XLA from folding a transpose back into a product."""
@@ -165,6 +173,14 @@ class Schedule:
         by_chunk = jnp.pad(by_step, (0, -self.steps % self.chunk_size))
         needed = by_chunk.reshape(self.chunk_count, self.chunk_size).max(1)
         return jnp.pad(needed[::-1] if descending else needed, (0, 1), constant_values=-1)
+
+
+@functools.cache
+def _widest_vectors_are_avx2() -> bool:
+    listed = np.show_config(mode="dicts").get("SIMD Extensions", {})
+    found = {*listed.get("baseline", ()), *listed.get("found", ())}
+    # NumPy names levels of x86 from 2.4 on, and single extensions before.
+    return bool(found & {"X86_V3", "AVX2"}) and not found & {"X86_V4", "AVX512F"}
 
 
 def _size_near(wanted: float, steps: int) -> int:

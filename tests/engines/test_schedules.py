@@ -24,6 +24,7 @@ def small_chunks():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_schedule, "_size_near", lambda _, steps: min(4, steps))
         patch.setattr(_schedule.Schedule, "puts_kernel_first", lambda _, rows, size: rows >= 8)
+        patch.setattr(_schedule.Schedule, "_rearranges_products", True)
         patch.setattr(_schedule, "_CPU_JOINED_ROWS", 5)
         patch.setattr(_scan, "_FEWEST_SORTED_MULTIPLICATIONS", 0)
         yield
@@ -91,6 +92,22 @@ def test_accelerator_schedule(monkeypatch):
     arguments = cell, INPUTS[:, :18], random_carry(cell, INPUTS)
     found = differentiate(*arguments, mask, reverse=False)
     oracle.assert_matches(functools.partial(oracle.run, mask=mask), arguments, *found)
+
+
+@pytest.mark.parametrize(
+    ("listed", "expected"),
+    [
+        ({"baseline": ["X86_V2"], "found": ["X86_V3"], "not found": ["X86_V4"]}, True),
+        ({"baseline": ["SSE3"], "found": ["AVX", "AVX2"], "not found": ["AVX512F"]}, True),
+        ({"baseline": ["X86_V2", "X86_V3"]}, True),
+        ({"baseline": ["X86_V2"], "found": ["X86_V3", "X86_V4"]}, False),
+        ({"baseline": ["SSE3"], "found": ["AVX2", "AVX512F"]}, False),
+        ({"baseline": ["NEON", "ASIMD"]}, False),
+    ],
+)
+def test_which_cpus_count_as_avx2(listed, expected, monkeypatch):
+    monkeypatch.setattr(np, "show_config", lambda mode: {"SIMD Extensions": listed})
+    assert _schedule._widest_vectors_are_avx2.__wrapped__() is expected
 
 
 def test_schedule_follows_the_platform_of_the_lowering():
