@@ -16,6 +16,9 @@ from jax import lax
 
 from jaxrnn._types import Array, Engine, PyTree, Shape, is_inexact, static
 
+# For its gradient, `jnp.where` alone would keep the flags broadcast to the operands' size.
+_broadcasting_where = jax.jit(jax.checkpoint(jnp.where, prevent_cse=False), inline=True)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +63,8 @@ def where(flags: Array, chosen: Array, otherwise: Array | int) -> Array:
             jax.sharding.reshard(a, sharding) if jnp.shape(a) == model.shape else a
             for a in operands
         ]
-    return jnp.where(operands[0], operands[1], operands[2])
+    pick = jnp.where if jnp.shape(flags) == jnp.shape(chosen) else _broadcasting_where
+    return pick(operands[0], operands[1], operands[2])
 
 
 def select(flags: Array | None, chosen: PyTree, otherwise: PyTree) -> PyTree:
