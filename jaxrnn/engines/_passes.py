@@ -59,6 +59,9 @@ class Passes:
         """`((final state, outputs), saved)`."""
         recurrence, schedule = self.recurrence, self.schedule
         rows, weights = self.rows, self.weights
+        if not save:
+            size = sum(a.kernel.size for a in (weights.input, *weights.recurrent.values()))
+            schedule = schedule.for_inference(size)
         start_chunk = self._forward_products(save)
         order, conditions = self.order, self._conditions()
         outputs_suffice = (

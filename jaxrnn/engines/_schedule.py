@@ -26,7 +26,8 @@ _CPU_CHUNK_ROWS = 700  # Steps times batch.
 _CPU_RAGGED_CHUNK_ROWS = 250
 _CPU_RAGGED_CHUNK_STEPS = 16
 _CPU_LARGE_KERNEL = 3 * 128**2
-_CPU_JOINED_ROWS = 12
+_CPU_STEPWISE_ROWS = 12
+_CPU_STEPWISE_KERNEL = 6 * 192**2
 _CPU_CACHED_KERNEL = 8 * 384**2
 _ACCELERATOR_UNROLL = 8
 
@@ -84,14 +85,17 @@ class Schedule:
         pays = rows <= 64 and rows % 8 == 0 and kernel_size >= _CPU_LARGE_KERNEL and self.steps >= 8
         return pays and self._rearranges_products
 
-    def joins_inputs(self, rows: int, kernel_size: int) -> bool:
-        """Whether inference computes `[x, h] @ [W; U]` at each step, and no projection before.
+    def for_inference(self, kernel_size: int) -> Schedule:
+        """Wide layers gain more from a tier for each step than from projecting a chunk at once.
 
-        That spares a CPU the projection's trip through memory, if both kernels stay in its cache
-        and there are enough rows to pay for reading them.
+        `kernel_size` counts all kernels.
         """
-        pays = rows >= _CPU_JOINED_ROWS and kernel_size <= _CPU_CACHED_KERNEL
-        return pays and self._rearranges_products
+        wide = kernel_size >= _CPU_STEPWISE_KERNEL and _can_project_by_step(self.batch, kernel_size)
+        return dataclasses.replace(self, chunk_size=1) if wide and len(self.tiers) > 1 else self
+
+    def joins_inputs(self, rows: int, kernel_size: int) -> bool:
+        """Whether inference computes `[x, h] @ [W; U]` at each step, and no projection before."""
+        return _can_project_by_step(rows, kernel_size) and self._rearranges_products
 
     @property
     def _rearranges_products(self) -> bool:
@@ -173,6 +177,11 @@ class Schedule:
         by_chunk = jnp.pad(by_step, (0, -self.steps % self.chunk_size))
         needed = by_chunk.reshape(self.chunk_count, self.chunk_size).max(1)
         return jnp.pad(needed[::-1] if descending else needed, (0, 1), constant_values=-1)
+
+
+def _can_project_by_step(rows: int, kernel_size: int) -> bool:
+    """Whether the kernels stay in a CPU's cache, and enough rows pay for reading them."""
+    return rows >= _CPU_STEPWISE_ROWS and kernel_size <= _CPU_CACHED_KERNEL
 
 
 @functools.cache

@@ -25,7 +25,7 @@ def small_chunks():
         patch.setattr(_schedule, "_size_near", lambda _, steps: min(4, steps))
         patch.setattr(_schedule.Schedule, "puts_kernel_first", lambda _, rows, size: rows >= 8)
         patch.setattr(_schedule.Schedule, "_rearranges_products", True)
-        patch.setattr(_schedule, "_CPU_JOINED_ROWS", 5)
+        patch.setattr(_schedule, "_CPU_STEPWISE_ROWS", 5)
         patch.setattr(_scan, "_FEWEST_SORTED_MULTIPLICATIONS", 0)
         yield
 
@@ -69,6 +69,19 @@ def test_inference_in_tiers_that_do_and_do_not_join_the_products(name):
     carry, padded = random_carry(cell, INPUTS), np.where(mask[..., None], INPUTS, np.nan)
     run = functools.partial(jaxrnn.dynamic_rnn, cell, mask=mask, initial_carry=carry)
     assert_close(run(padded), run(padded, engine="reference"))
+
+
+@pytest.mark.parametrize(("name", "joined"), [("full_lstm", False), ("lstm", True), ("gru", False)])
+def test_inference_in_chunks_of_one_step(name, joined, monkeypatch):
+    monkeypatch.setattr(_schedule, "_CPU_STEPWISE_KERNEL", 0)
+    monkeypatch.setattr(_schedule.Schedule, "_rearranges_products", joined)
+    cell, resets = make(name), normal(1, BATCH, STEPS) > 1
+    mask = (normal(2, BATCH, STEPS) > -0.5) & (np.arange(STEPS) < 2 * np.arange(BATCH)[:, None])
+    padded = np.where(mask[..., None], INPUTS, np.nan)
+    options = {"mask": mask, "resets": resets, "reverse": not joined}
+    carry = random_carry(cell, INPUTS)
+    run = functools.partial(jaxrnn.dynamic_rnn, cell, padded, initial_carry=carry, **options)
+    assert_close(run(), run(engine="reference"))
 
 
 def test_backward_pass_without_tiers_reads_what_a_forward_pass_with_them_saved():
