@@ -30,7 +30,10 @@ MOST_PASSES = 40  # Further passes only teach the model the text by heart.
 REPORTS = 8
 PEAK_LEARNING_RATE = 1e-2
 
-OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam(b2=0.99))
+# Without weight decay, training at this rate diverges after about a thousand steps.
+OPTIMIZER = optax.chain(
+    optax.clip_by_global_norm(1.0), optax.scale_by_adam(b2=0.99), optax.add_decayed_weights(0.1)
+)
 
 
 class LanguageModel(nnx.Module):
@@ -114,7 +117,7 @@ def train_step(
     key = jax.random.fold_in(jax.random.key(1), step)
     differentiate = jax.value_and_grad(LanguageModel.loss, has_aux=True)
     (loss, carry), gradients = differentiate(model, carry, window, key)
-    directions, moments = OPTIMIZER.update(gradients, moments)
+    directions, moments = OPTIMIZER.update(gradients, moments, model)
     model = optax.apply_updates(model, optax.tree.scale(-learning_rate, directions))
     return model, moments, carry, loss
 
