@@ -202,8 +202,10 @@ class Passes:
         recurrence, weights = self.recurrence, self.weights
         input_kernel = self._operand(weights.input.kernel)
         kernels = dict(weights.recurrent)
+        joint_size = weights.input.kernel.size + kernels["hidden"].kernel.size
+        joins = functools.partial(self.schedule.joins_inputs, kernel_size=joint_size)
         # With one gate, joining the operands costs more than it saves.
-        may_pay = not save and recurrence.gate_count > 1
+        may_pay = not save and recurrence.gate_count > 1 and joins(self.schedule.batch)
         if may_pay and adds_whole_projection(recurrence, weights, self._kept_structs()):
             kernels["joint"] = Affine(jnp.vstack([weights.input.kernel, kernels["hidden"].kernel]))
         multiply_for = self._multipliers(kernels, transposed=False)
@@ -223,8 +225,8 @@ class Passes:
             return zero_projection(recurrence, weights, (now,)), Products(weights, multiply)
 
         def start_chunk(chunk: Chunk) -> ProductsAt:
-            inputs, joint = self._inputs(chunk), kernels.get("joint")
-            if joint and self.schedule.joins_inputs(chunk.rows, joint.kernel.size):
+            inputs = self._inputs(chunk)
+            if "joint" in kernels and joins(chunk.rows):
                 return functools.partial(joined, chunk, inputs)
             return functools.partial(apart, chunk, self._working.dot(inputs, input_kernel))
 
