@@ -16,9 +16,6 @@ from jax import lax
 
 from jaxrnn._types import Array, Engine, PyTree, Shape, is_inexact, static
 
-# For its gradient, `jnp.where` alone would keep the flags broadcast to the operands' size.
-_broadcasting_where = jax.jit(jax.checkpoint(jnp.where, prevent_cse=False), inline=True)
-
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -46,13 +43,6 @@ def has_batch_axes(leaf: Array, batch_shape: Shape) -> bool:
     return jnp.shape(leaf)[: len(batch_shape)] == tuple(batch_shape)
 
 
-def align(flags: Array, leaf: Array) -> Array:
-    """`flags`, ready to broadcast over the feature axes of `leaf`."""
-    if not has_batch_axes(leaf, flags.shape):
-        return flags.any()
-    return jnp.expand_dims(flags, tuple(range(flags.ndim, jnp.ndim(leaf))))
-
-
 def where(flags: Array, chosen: Array, otherwise: Array | int) -> Array:
     """`jnp.where`, also for operands of one shape that an Explicit mesh lays out differently."""
     operands: list[Any] = [flags, chosen, otherwise]
@@ -63,15 +53,23 @@ def where(flags: Array, chosen: Array, otherwise: Array | int) -> Array:
             jax.sharding.reshard(a, sharding) if jnp.shape(a) == model.shape else a
             for a in operands
         ]
-    pick = jnp.where if jnp.shape(flags) == jnp.shape(chosen) else _broadcasting_where
-    return pick(operands[0], operands[1], operands[2])
+    return jnp.where(operands[0], operands[1], operands[2])
+
+
+# Checkpointed, so that a gradient keeps the flags as given, and no broadcast for each leaf.
+@functools.partial(jax.jit, inline=True)
+@functools.partial(jax.checkpoint, prevent_cse=False)
+def _select_leaf(flags: Array, chosen: Array, otherwise: Array) -> Array:
+    if not has_batch_axes(chosen, flags.shape):
+        return where(flags.any(), chosen, otherwise)
+    return where(jnp.expand_dims(flags, range(flags.ndim, jnp.ndim(chosen))), chosen, otherwise)
 
 
 def select(flags: Array | None, chosen: PyTree, otherwise: PyTree) -> PyTree:
     """`chosen` where `flags` holds, or everywhere if it is None."""
     if flags is None:
         return chosen
-    return jax.tree.map(lambda a, b: where(align(flags, a), a, b), chosen, otherwise)
+    return jax.tree.map(functools.partial(_select_leaf, flags), chosen, otherwise)
 
 
 def zero_skipped(flags: Array | None, tree: PyTree) -> PyTree:
@@ -129,7 +127,7 @@ def inert_if_unused(mask: Array | None, tree: PyTree) -> PyTree:
     used = mask.any()
     return jax.tree.map(
         lambda a: (
-            where(used, a, lax.stop_gradient(a))
+            select(used, a, lax.stop_gradient(a))
             if isinstance(a, jax.core.Tracer) and is_inexact(a)
             else a
         ),

@@ -51,12 +51,13 @@ def test_final_carry_alone_takes_memory_independent_of_the_steps(depth):
     assert long < 1.1 * short
 
 
-def test_the_reference_loop_keeps_no_broadcast_mask_for_its_gradient():
+def test_the_reference_loop_keeps_no_copy_of_the_mask_for_its_gradient():
     def run(cell, inputs):
         return jaxrnn.dynamic_rnn(cell, inputs, mask=HOLES, resets=RESETS, engine="reference")
 
     kept = jax.tree.leaves(jax.eval_shape(lambda *a: jax.vjp(run, *a)[1], make("gru"), INPUTS))
-    assert max(leaf.size for leaf in kept if leaf.dtype == bool) == HOLES.size
+    flags = [leaf.size for leaf in kept if leaf.dtype == bool and leaf.size >= HOLES.size]
+    assert flags == [HOLES.size, RESETS.size]
 
 
 def test_long_stack_in_segments_changes_no_value():
