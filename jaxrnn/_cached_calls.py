@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrnn._meshes import on_mesh_of
 from jaxrnn._placement import is_staging
 from jaxrnn._stateful import Snapshot
 from jaxrnn._tracing import trace
@@ -44,7 +45,8 @@ class _ReadsOtherArrays(Exception):
 
 
 def _call(fn: Callable[..., PyTree], options: Any, snapshot: Snapshot, args: PyTree) -> PyTree:
-    return snapshot.call(lambda module: fn(module, *args, **dict(options)))
+    with on_mesh_of(args):
+        return snapshot.call(lambda module: fn(module, *args, **dict(options)))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -61,9 +63,14 @@ def call_cached(fn: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
     A cache keyed by the function would miss every new lambda, and would keep stale parameters for
     an old one. So each call is traced, and the key is the program that it lowers to.
     """
+
+    def on_mesh(*arguments: PyTree) -> PyTree:
+        with on_mesh_of(arguments):
+            return fn(*arguments)
+
     if is_staging():
-        return fn(*arguments)
-    traced, closure = trace(fn, *arguments)
+        return on_mesh(*arguments)
+    traced, closure = trace(on_mesh, *arguments)
     compiled: Any = jax.jit(lambda closure, leaves: jax.tree.leaves(traced(closure, leaves)))
     operands = closure, jax.tree.leaves(arguments)
     # The text shows neither custom derivatives nor which Python function a callback runs.

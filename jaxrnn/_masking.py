@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxrnn._meshes import on_mesh_of
 from jaxrnn._types import Array, Engine, PyTree, Shape, is_inexact, static
 
 
@@ -47,7 +48,8 @@ def where(flags: Array, chosen: Array, otherwise: Array | int) -> Array:
     """`jnp.where`, also for operands of one shape that an Explicit mesh lays out differently."""
     operands: list[Any] = [flags, chosen, otherwise]
     if any(jax.typeof(a).sharding.mesh.explicit_axes for a in operands):
-        model = functools.reduce(operator.or_, (jnp.zeros_like(a, bool) for a in operands))
+        with on_mesh_of(operands):
+            model = functools.reduce(operator.or_, (jnp.zeros_like(a, bool) for a in operands))
         sharding = jax.typeof(model).sharding
         operands = [
             jax.sharding.reshard(a, sharding) if jnp.shape(a) == model.shape else a
@@ -94,10 +96,12 @@ def place_like_batch(tree: PyTree, inputs: PyTree, batch_shape: Shape) -> PyTree
 
 def first_valid(mask: Array, tree: PyTree, *, reverse: bool = False) -> PyTree:
     """Each row's value at the first valid step that is read; anything for a row without one."""
-    time_axis = mask.ndim - 1
-    positions = lax.iota(jnp.int32, mask.shape[-1])
-    order = positions + 1 if reverse else positions[::-1] + 1
-    index = jnp.argmax(where(mask, jnp.broadcast_to(order, mask.shape), 0), -1, keepdims=True)
+    time_axis, last = mask.ndim - 1, mask.shape[-1] - 1
+    positions = lax.broadcasted_iota(jnp.int32, mask.shape, time_axis)
+    if reverse:
+        index = where(mask, positions, 0).max(-1, keepdims=True)
+    else:
+        index = where(mask, positions, last).min(-1, keepdims=True)
     return jax.tree.map(lambda leaf: take_steps(leaf, index).squeeze(time_axis), tree)
 
 
@@ -108,14 +112,14 @@ def stand_ins(live: Array, tree: PyTree) -> PyTree:
     index so that a sharded batch is not gathered. If no row is live they get ones.
     """
     ranks = jnp.arange(live.size, dtype=jnp.int32).reshape(live.shape)
-    donor = ranks == where(live, ranks, live.size).min(initial=2**31 - 1)
+    donor = where(live, ranks, live.size).min(initial=2**31 - 1)
 
     def borrow(leaf: Array) -> Array:
         dtype = jax.typeof(leaf).dtype
         if not has_batch_axes(leaf, live.shape) or jnp.issubdtype(dtype, jax.dtypes.extended):
             return leaf
-        lent = zero_skipped(donor & live, leaf).sum(tuple(range(live.ndim)), keepdims=True)
-        return select(live, leaf, jnp.where(live.any(), lent, 1).astype(dtype))
+        lent = zero_skipped(ranks == donor, leaf).sum(tuple(range(live.ndim)), keepdims=True)
+        return select(live, leaf, jnp.where(donor < live.size, lent, 1).astype(dtype))
 
     return lax.stop_gradient(jax.tree.map(borrow, tree))
 

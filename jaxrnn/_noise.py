@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrnn._types import Array, Shape, promote, varying_axes
+from jaxrnn._meshes import varying_axes
+from jaxrnn._types import Array, Shape, promote
 
 Path = tuple[int | str, ...]
 

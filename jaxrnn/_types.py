@@ -49,12 +49,6 @@ def is_inexact(leaf: Any) -> bool:
     return jnp.issubdtype((leaf if hasattr(leaf, "dtype") else jax.typeof(leaf)).dtype, jnp.inexact)
 
 
-def varying_axes(leaf: Array) -> tuple[str, ...]:
-    """Under `shard_map`, the mesh axes along which the shards of `leaf` differ."""
-    kind = jax.typeof(leaf)
-    return tuple(a for a in kind.sharding.mesh.axis_names if a in kind.manual_axis_type.varying)
-
-
 def is_static(*sizes: Any) -> bool:
     """Whether no size is a symbolic dimension of `jax.export`."""
     return not any(jax.export.is_symbolic_dim(size) for size in sizes)

@@ -138,6 +138,9 @@ class BuiltinCell(Cell):
             return step_through(self, carry, inputs, context, run, "its shapes are symbolic")
         if self._has_trainable_activations():
             return step_through(self, carry, inputs, context, run, "an activation is trainable")
+        if (mesh := jax.typeof(inputs).sharding.mesh).manual_axes and mesh.explicit_axes:
+            # JAX cannot differentiate `auto_axes` there, which the other engines run under.
+            return step_through(self, carry, inputs, context, run, "its mesh is partly Explicit")
         recurrence, weights, state = self._prepare(carry, inputs, inputs.shape[:-2])
         scale = context.state_scale(state[-1])
         rows = Rows(state, inputs.astype(recurrence.dtype), scale, run.mask, run.restarts)

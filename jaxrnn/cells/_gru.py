@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxrnn import activations
+from jaxrnn._meshes import with_whole_features
 from jaxrnn._types import Array
 from jaxrnn.cells._builtin import BuiltinCell, CommonOptions
 from jaxrnn.engines._recurrence import Affine, Gates, Products, State
@@ -94,8 +95,9 @@ class GRUCell(BuiltinCell):
     def _candidate_bias(self) -> Array | None:
         if self.hidden_bias is None:
             return None
-        bias = self.hidden_bias.get_value()
-        return jnp.concatenate([jnp.zeros_like(bias), jnp.zeros_like(bias), bias])
+        bias = with_whole_features(self.hidden_bias.get_value())
+        zeros = jnp.zeros_like(bias)
+        return jnp.concatenate([zeros, zeros, bias])
 
     def _activations(self) -> tuple[activations.Activation, ...]:
         return self.activation_fn, self.gate_fn

@@ -17,7 +17,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxrnn._masking import select, stand_ins, zero_skipped
-from jaxrnn._types import Array, PyTree, varying_axes
+from jaxrnn._meshes import shards_must_agree, varying_axes
+from jaxrnn._types import Array, PyTree
 
 
 def anyone(flags: Array) -> Array:
@@ -40,14 +41,21 @@ def borrow_unless(needed: Array, tree: PyTree) -> PyTree:
     return jax.tree.map(borrow, tree)
 
 
+def _differing_axes(leaf: Array) -> tuple[str, ...]:
+    manual = jax.typeof(leaf).sharding.mesh.manual_axes
+    # With check_vma=False no type varies, not even that of the shard's index.
+    untracked = shards_must_agree(leaf) and not varying_axes(lax.axis_index(manual))
+    return manual if untracked else varying_axes(leaf)
+
+
 def _on_any_shard(flag: Array) -> Array:
     # Shards that disagreed would wait for ever at a collective, such as a parameter's gradient.
-    axes = varying_axes(flag)
+    axes = _differing_axes(flag)
     return lax.psum(flag.astype(jnp.int32), axes) > 0 if axes else flag
 
 
 def _borrow_across_shards(needed: Array, leaf: Array) -> Array:
-    axes = tuple(axis for axis in varying_axes(needed) if axis in varying_axes(leaf))
+    axes = tuple(axis for axis in _differing_axes(needed) if axis in _differing_axes(leaf))
     if not axes:
         return leaf
     rank = lax.axis_index(axes)

@@ -18,6 +18,7 @@ from jax import lax
 from jaxrnn._checks import checked_size
 from jaxrnn._context import Context, as_key
 from jaxrnn._masking import has_batch_axes, select, zero_skipped
+from jaxrnn._meshes import shards_must_agree
 from jaxrnn._types import Array, PyTree, Randomness, Shape
 from jaxrnn.control._bounded import bounded_loop, repeated
 from jaxrnn.decoding._decoder import Decoded, Decoder, run_search
@@ -114,9 +115,9 @@ def _search(
     )
     blank, carry, changes = decoder.start(carry, start_tokens)
     beams = _Beams(start_tokens.shape, width)
-    zeros = beams.spread(jnp.zeros_like(start_tokens))
-    slots = zeros + lax.broadcasted_iota(jnp.int32, zeros.shape, beams.axis)
     empty = beams.spread(blank[..., 0] - jnp.inf)
+    zeros = jnp.zeros_like(empty, jnp.int32)
+    slots = zeros + lax.broadcasted_iota(jnp.int32, zeros.shape, beams.axis)
     carry = jax.tree.map(beams.spread, carry)
     first = _Open(jnp.where(slots == 0, 0, empty), beams.spread(start_tokens), carry)
 
@@ -208,7 +209,7 @@ class _Beams:
 
     def read_back(self, closed: _Closed, parents: Array, tokens: Array) -> Array:
         """The tokens `[*batch, width, time]`, from records `[*batch, time, width]`."""
-        longest = closed.lengths.max(initial=0)
+        longest = tokens.shape[-2] if shards_must_agree(tokens) else closed.lengths.max(initial=0)
 
         def visit(turn: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
             (slots, found), position = state, longest - 1 - turn

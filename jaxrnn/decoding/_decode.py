@@ -9,7 +9,8 @@ from jax import lax
 
 from jaxrnn._context import Context, as_key
 from jaxrnn._masking import select, zero_skipped
-from jaxrnn._types import Array, PyTree, Randomness, varying_axes
+from jaxrnn._meshes import varying_axes
+from jaxrnn._types import Array, PyTree, Randomness
 from jaxrnn.control._bounded import bounded_loop
 from jaxrnn.decoding._decoder import Decoded, Decoder, run_search
 

@@ -16,6 +16,7 @@ from jaxrnn._checks import checked_max_steps
 from jaxrnn._context import Context
 from jaxrnn._loop_types import in_container_of, loop_state, widen
 from jaxrnn._masking import place_like_batch, select
+from jaxrnn._meshes import with_whole_features
 from jaxrnn._stateful import Changes, Snapshot
 from jaxrnn._tracing import trace
 from jaxrnn._types import Array, PyTree, promote, shapes_of, structs_of
@@ -91,7 +92,7 @@ class Decoder:
 
         (new, logits), changes = self.snapshot.call(run, changes)
         self._check_logits(logits, tokens)
-        logits = logits.astype(promote(logits.dtype, jnp.float32))
+        logits = with_whole_features(logits).astype(promote(logits.dtype, jnp.float32))
         return widen(new, carry), changes, jax.nn.log_softmax(logits)
 
     def is_end(self, tokens: Array) -> Array:

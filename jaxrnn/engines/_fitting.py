@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from jaxrnn._masking import Run
-from jaxrnn._types import Array, PyTree, varying_axes
+from jaxrnn._meshes import varying_axes
+from jaxrnn._types import Array, PyTree
 from jaxrnn.engines._program import Program, Target
 from jaxrnn.engines._recurrence import Recurrence, Rows, State, Weights
 from jaxrnn.engines._reference import masked_scan

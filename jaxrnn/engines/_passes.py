@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrnn._masking import select, zero_skipped
-from jaxrnn._types import Array, PyTree
+from jaxrnn._types import Array, PyTree, structs_of
 from jaxrnn.engines._recurrence import (
     Affine,
     Gates,
@@ -265,7 +265,8 @@ class Passes:
             self.recurrence.advance(weights, state, blocks, None, products)
             return products.kept
 
-        return jax.eval_shape(probe, self.weights, self.rows.state)
+        # Under a partly manual mesh, JAX would not take its own results back as arguments.
+        return structs_of(jax.eval_shape(probe, self.weights, self.rows.state))
 
     def _saved_state(self, saved: Saved, chunk: Chunk, time: Array) -> State:
         stored = tuple(blocks_at(leaf, time, chunk.rows, 1)[0] for leaf in saved.state)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import jax
 
+from jaxrnn._meshes import shards_must_agree
 from jaxrnn._types import Array
 from jaxrnn.engines._fitting import TwoPassEngine
 from jaxrnn.engines._passes import Passes
@@ -25,7 +26,7 @@ def scan_engine(recurrence: Recurrence, reverse: bool, unroll: int | None) -> Tw
         schedule = Schedule.choose(
             target,
             *rows.inputs.shape[:2],
-            masked=rows.mask is not None,
+            skips=rows.mask is not None and not shards_must_agree(rows.inputs),
             rows_sorted=ragged,
             unroll=unroll,
         )

@@ -48,7 +48,7 @@ class Schedule:
         batch: int,
         steps: int,
         *,
-        masked: bool,
+        skips: bool,
         rows_sorted: bool,
         unroll: int | None,
     ) -> Schedule:
@@ -59,7 +59,7 @@ class Schedule:
         size = _CPU_CHUNK_ROWS / batch
         tiers: tuple[int, ...] = ()
         # Under vmap, a loop whose length depends on the data copies its buffers at each turn.
-        if masked and not target.mapped and steps > _CPU_RAGGED_CHUNK_STEPS:
+        if skips and not target.mapped and steps > _CPU_RAGGED_CHUNK_STEPS:
             eighths = (1, 2, 4, 6, 8) if rows_sorted else (8,)
             tiers = tuple(sorted({math.ceil(batch * share / 8) for share in eighths}))
             size = min(

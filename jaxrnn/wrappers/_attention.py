@@ -13,6 +13,7 @@ from jaxrnn._checks import checked_size
 from jaxrnn._context import Context
 from jaxrnn._layout import Layout
 from jaxrnn._masking import zero_skipped
+from jaxrnn._meshes import with_whole_features
 from jaxrnn._placement import colocate
 from jaxrnn._types import Array, PyTree, in_common_dtype, promote, shapes_of
 from jaxrnn.wrappers._base import Wrapper
@@ -198,7 +199,7 @@ class AttentionWrapper(Wrapper):
 
 
 def _join(left: Array, right: Array) -> Array:
-    return jnp.concatenate(in_common_dtype(left, right), -1)
+    return jnp.concatenate(in_common_dtype(*map(with_whole_features, (left, right))), -1)
 
 
 def _masked_softmax(scores: Array, valid: Array) -> Array:

@@ -9,6 +9,7 @@ from flax import nnx
 from flax.typing import Dtype, PrecisionLike
 
 from jaxrnn._checks import checked_dtype, checked_size
+from jaxrnn._meshes import with_whole_features
 from jaxrnn._module import Module
 from jaxrnn._types import Array, Shape, in_common_dtype, promote
 
@@ -42,6 +43,7 @@ def product(attention: object, subscripts: str, left: Array, right: Array) -> Ar
     """An einsum in the dtype and precision that a score module asks for, if it does."""
     dtype = promote(getattr(attention, "dtype", None) or promote(left.dtype, right.dtype))
     precision = getattr(attention, "precision", None)
+    left = with_whole_features(left)
     return jnp.einsum(subscripts, left.astype(dtype), right.astype(dtype), precision=precision)
 
 

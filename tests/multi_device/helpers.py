@@ -9,6 +9,10 @@ def data_mesh(axis_type):
     return jax.make_mesh((4,), ("data",), (axis_type,))
 
 
+def two_by_two(axis_type=AxisType.Auto):
+    return jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2)
+
+
 def placed(tree, mesh, spec):
     return jax.device_put(tree, NamedSharding(mesh, spec))
 

@@ -8,10 +8,17 @@ from jax.sharding import PartitionSpec as P
 
 import jaxrnn
 from tests.multi_device import training
-from tests.multi_device.helpers import KINDS, data_mesh, placed
+from tests.multi_device.helpers import KINDS, data_mesh, placed, two_by_two
 from tests.sequences.batch import HOLES, INPUTS, RESETS
 from tests.sequences.cells import Singular
-from tests.support import FEATURES, across_engines, assert_close, make, new, results_and_gradients
+from tests.support import (
+    FEATURES,
+    across_engines,
+    assert_close,
+    make,
+    new,
+    results_and_gradients,
+)
 
 
 @functools.cache
@@ -92,7 +99,7 @@ def test_parameters_sharded_over_the_hidden_axis(kind, axis_type, engine):
         return jaxrnn.dynamic_rnn(cell, inputs, mask=HOLES, engine=engine)
 
     expected = results_and_gradients(run, build(lambda draw, _: draw), INPUTS)
-    with jax.set_mesh(mesh := jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2)):
+    with jax.set_mesh(mesh := two_by_two(axis_type)):
         cell = build(nnx.with_partitioning)
         found = jax.jit(functools.partial(results_and_gradients, run))(
             cell, placed(INPUTS, mesh, P("data"))
