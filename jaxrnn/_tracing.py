@@ -24,6 +24,14 @@ class Traced:
         leaves = jax.core.eval_jaxpr(self.jaxpr, closure, *jax.tree.leaves(arguments))
         return self.results.unflatten(leaves)
 
+    @property
+    def has_effects(self) -> bool:
+        """Such as callbacks, checks and the named axes of `vmap`, which a primitive would hide."""
+        manual = jax.sharding.get_abstract_mesh().manual_axes
+        effects = {e for e in self.jaxpr.effects if getattr(e, "name", None) not in manual}
+        # JAX also counts a `Ref` that lives and dies inside, and has no public name for that.
+        return bool(effects and effects - jax.make_jaxpr(lambda: jax.new_ref(0.0)[...])().effects)
+
     def result_types(self) -> PyTree:
         return self.results.unflatten(v.aval for v in self.jaxpr.outvars)
 

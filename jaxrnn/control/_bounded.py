@@ -59,10 +59,13 @@ def bounded_loop(
         return widen(Progress(now.position + 1, live | (now.live & ~allowed), state), now), outputs
 
     start, (traced, closure) = trace_body(advance, Progress(jnp.zeros((), jnp.int32), live, state))
+    if max_steps == 0:
+        return start.live, start.state, _blank_outputs(traced, 0, live.ndim)
     end, outputs = _loop(traced, max_steps, closure, start)
     return end.live, end.state, outputs
 
 
+# Both forms must keep a mapped axis in front: `custom_jvp` assumes that they agree under `vmap`.
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _loop(advance: Traced, max_steps: int, closure: list[Array], start: Progress) -> PyTree:
     time_axis = start.live.ndim
@@ -79,8 +82,6 @@ def _loop(advance: Traced, max_steps: int, closure: list[Array], start: Progress
         return new, jax.tree.map(write, buffers, outputs)
 
     state = start, _blank_outputs(advance, max_steps, time_axis)
-    if max_steps == 0:
-        return state
     return lax.while_loop(lambda state: _goes_on(state[0], max_steps), body, state)
 
 

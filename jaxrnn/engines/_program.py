@@ -63,6 +63,17 @@ class Program:
         return Program(jax.vmap(self.plain), forward, backward)
 
 
+def shortcut(
+    fast: Callable[[Target, PyTree], PyTree], plain: Callable[[PyTree], PyTree], operands: PyTree
+) -> PyTree:
+    """`fast(target, operands)`, while every derivative runs `plain` in its place.
+
+    `jax.custom_jvp` would mix up the axes of results that `vmap` lays out differently for the two.
+    Neither may close over traced values, or have effects.
+    """
+    return _call(fast, plain, operands)
+
+
 # A pass: `fast` when it is lowered, and `plain` when it is differentiated.
 
 
@@ -81,9 +92,13 @@ class _Pass:
     result_types: tuple[Any, ...]
 
     def plain_in(self, primals: Sequence[Array], moving: Sequence[int]) -> Callable[..., Any]:
-        """The inexact results of `plain`, as a function of the `moving` operands alone."""
-        fn = restricted(lambda *leaves: jax.tree.leaves(self.plain(*leaves)), primals, moving)
-        return lambda *values: [a for a in fn(*values) if is_inexact(a)]
+        """`(inexact results, all results)` of `plain`, as a function of the `moving` operands."""
+
+        def fn(*leaves: Array) -> tuple[list[Array], list[Array]]:
+            results = jax.tree.leaves(self.plain(*leaves))
+            return list(filter(is_inexact, results)), results
+
+        return restricted(fn, primals, moving)
 
     def fill(self, derivatives: Sequence[Any], blank: Callable[[Any], Any]) -> list[Any]:
         """One entry for each result: `derivatives` in turn at the inexact ones, else blanks."""
@@ -126,9 +141,10 @@ def _differentiate_pass(
 ) -> Any:
     moving, tangents = _moving(tangents)
     if (program := definition.program) is None:
-        results = _pass_p.bind(*primals, definition=definition)
         fn = definition.plain_in(primals, moving)
-        moved = jax.jvp(fn, [primals[i] for i in moving], tangents)[1]
+        _, moved, results = jax.jvp(fn, [primals[i] for i in moving], tangents, has_aux=True)
+        if len(results) < len(definition.result_types):
+            results = _pass_p.bind(*primals, definition=definition)
     else:
         operands = definition.operands.unflatten(primals)
         results, saved = _call(lambda t, a: program.forward(t, a, True), program.plain, operands)
@@ -185,7 +201,7 @@ class _Linear:
 def _plain_tangents(*leaves: Array, linear: _Linear) -> list[Array]:
     primals, _, tangents = linear.split(leaves)
     fn = linear.call.plain_in(primals, linear.moving)
-    return jax.jvp(fn, [primals[i] for i in linear.moving], list(tangents))[1]
+    return jax.jvp(fn, [primals[i] for i in linear.moving], list(tangents), has_aux=True)[1]
 
 
 def _transpose_tangents(cotangents: Sequence[Any], *leaves: Any, linear: _Linear) -> Any:
@@ -201,7 +217,8 @@ def _transpose_tangents(cotangents: Sequence[Any], *leaves: Any, linear: _Linear
 
     def plain(arguments: PyTree) -> list[Array]:
         primals, _, cotangents = arguments
-        pull = jax.vjp(call.plain_in(primals, moving), *(primals[i] for i in moving))[1]
+        fn = call.plain_in(primals, moving)
+        pull = jax.vjp(fn, *(primals[i] for i in moving), has_aux=True)[1]
         return list(pull(cotangents))
 
     pulled = _call(fast, plain, (primals, saved, list(map(ad.instantiate_zeros, cotangents))))

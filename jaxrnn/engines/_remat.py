@@ -74,7 +74,8 @@ def rematerialized(
         closed_over.insert(place, closure)
     loops = _Loops(groups, traced.result_types()[1], steps, axis, run.reverse)
     program = Program(loops.plain, loops.forward, loops.backward)
-    (carry, changes), outputs = program((closed_over, state, sequences))
+    call = loops.plain if traced.has_effects else program
+    (carry, changes), outputs = call((closed_over, state, sequences))
     snapshot.write(cell, changes)
     return carry, outputs
 
@@ -97,7 +98,8 @@ class _Loops:
 
             def body(loop: PyTree, start: Array, group: Any = group, values: Any = values) -> Any:
                 window = _read(sequences, start, group.starts.step, self.axis)
-                state, made = group.run(values, loop[0], window, start)
+                run = jax.checkpoint(group.run, prevent_cse=False)  # For derivatives of `plain`.
+                state, made = run(values, loop[0], window, start)
                 return (state, _write(loop[1], made, start, self.axis)), loop[0] if save else None
 
             (state, outputs), entries = lax.scan(

@@ -5,11 +5,10 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import jax
-
 from jaxrnn._stateful import Snapshot
 from jaxrnn._tracing import trace
-from jaxrnn._types import Array, PyTree
+from jaxrnn._types import PyTree
+from jaxrnn.engines._program import shortcut
 from jaxrnn.engines._remat import Advance, rematerialized
 
 SEGMENT_STEPS = 512
@@ -26,12 +25,10 @@ def in_segments(advance: Advance, cell: Any, *arguments: Any) -> tuple[PyTree, P
         trace(lambda fn=fn: snapshot.call(lambda own: fn(own, *arguments)))
         for fn in (advance, by_segment)
     )
-
-    @jax.custom_jvp
-    def run(_: list[Array], closure: list[Array]) -> PyTree:
-        return parts(closure)
-
-    run.defjvp(lambda primals, tangents: jax.jvp(whole, primals[:1], tangents[:1]))
-    results, changes = run(for_whole, for_parts)
+    if whole.has_effects:
+        results, changes = whole(for_whole)
+    else:
+        closures = for_parts, for_whole
+        results, changes = shortcut(lambda _, c: parts(c[0]), lambda c: whole(c[1]), closures)
     snapshot.write(cell, changes)
     return results
