@@ -105,7 +105,8 @@ class TwoPassEngine(NamedTuple):
             return state, state[-1].astype(recurrence.dtype)
 
         zeros = jax.tree.map(jnp.zeros_like, state)
-        return masked_scan(step, None, state, inputs, Run(1, mask, restarts, zeros, self.reverse))
+        run = Run(1, mask, restarts, zeros, self.reverse, engine="reference")
+        return masked_scan(step, None, state, inputs, run)
 
     def _fold(self, operands: Operands, mapped: Operands) -> PyTree:
         """Mapping over data alone is running a larger batch."""

@@ -1,5 +1,6 @@
 """The plain `lax.scan` over one step: the definition that faster engines are tested against."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +20,8 @@ from jaxrnn._masking import (
     zero_skipped,
 )
 from jaxrnn._stateful import Snapshot
-from jaxrnn._types import Array, PyTree
+from jaxrnn._types import Array, PyTree, is_static
+from jaxrnn.engines._trimmed import trimmed_scan
 
 Step = Callable[[Any, PyTree, PyTree, Array], tuple[PyTree, PyTree]]
 
@@ -74,11 +76,20 @@ def masked_scan(
         outputs = jax.tree.map(lambda leaf: same.get(id(leaf), leaf), outputs)
         return (kept, changes), zero_skipped(live, outputs)
 
-    (carry, changes), outputs = lax.scan(
-        body, (carry, changes), (by_time, positions), reverse=run.reverse, unroll=run.unroll or 1
+    if run.mask is None or changes or not is_static(*run.mask.shape) or _runs_as_written(run):
+        scan = functools.partial(lax.scan, unroll=run.unroll or 1)
+    else:
+        scan = functools.partial(trimmed_scan, needed=run.mask.any(tuple(range(time_axis))))
+    (carry, changes), outputs = scan(
+        body, (carry, changes), (by_time, positions), reverse=run.reverse
     )
     original.write(module, changes)
     return carry, jax.tree.map(lambda y: jnp.moveaxis(y, 0, time_axis), outputs)
+
+
+def _runs_as_written(run: Run) -> bool:
+    unrolled = (run.unroll or 1) > 1 or jax.config.values["jax_disable_jit"]
+    return run.engine == "reference" or unrolled
 
 
 def _spare_carry(carry: PyTree, fresh: PyTree, run: Run) -> PyTree:
