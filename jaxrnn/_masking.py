@@ -61,7 +61,7 @@ def where(flags: Array, chosen: Array, otherwise: Array | int) -> Array:
 # Checkpointed, so that a gradient keeps the flags as given, and no broadcast for each leaf.
 @functools.partial(jax.jit, inline=True)
 @functools.partial(jax.checkpoint, prevent_cse=False)
-def _select_leaf(flags: Array, chosen: Array, otherwise: Array) -> Array:
+def _broadcasting_where(flags: Array, chosen: Array, otherwise: Array) -> Array:
     if not has_batch_axes(chosen, flags.shape):
         return where(flags.any(), chosen, otherwise)
     return where(jnp.expand_dims(flags, range(flags.ndim, jnp.ndim(chosen))), chosen, otherwise)
@@ -71,7 +71,11 @@ def select(flags: Array | None, chosen: PyTree, otherwise: PyTree) -> PyTree:
     """`chosen` where `flags` holds, or everywhere if it is None."""
     if flags is None:
         return chosen
-    return jax.tree.map(functools.partial(_select_leaf, flags), chosen, otherwise)
+
+    def pick(a: Array, b: Array) -> Array:
+        return (where if jnp.shape(flags) == jnp.shape(a) else _broadcasting_where)(flags, a, b)
+
+    return jax.tree.map(pick, chosen, otherwise)
 
 
 def zero_skipped(flags: Array | None, tree: PyTree) -> PyTree:
