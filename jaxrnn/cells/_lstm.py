@@ -150,7 +150,10 @@ class LSTMCell(BuiltinCell):
 
 
 def _clip(value: Array, bound: float | None) -> Array:
-    return value if bound is None else jnp.clip(value, -bound, bound)
+    """`jnp.clip` makes the whole step slower on a CPU."""
+    if bound is None:
+        return value
+    return jnp.where(value > bound, bound, jnp.where(value < -bound, -bound, value))
 
 
 def _checked_bound(name: str, bound: float | None) -> float | None:

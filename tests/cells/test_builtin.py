@@ -99,6 +99,17 @@ def test_activation_with_parameters_is_trained(as_module):
     assert found[1][0] != 0
 
 
+def test_clip_keeps_nan_and_as_in_tensorflow_passes_the_gradient_at_its_bound():
+    cell = make("lstm", cell_clip=0.5, gate_fn=jnp.ones_like, activation_fn=jnp.zeros_like)
+    c = jnp.array([0.5, -0.5, 0.7, -0.7, jnp.nan])
+
+    def step(c):
+        return cell((c, jnp.zeros(HIDDEN)), INPUTS[0, 0])[0][0]
+
+    np.testing.assert_array_equal(step(c), [0.5, -0.5, 0.5, -0.5, np.nan])
+    np.testing.assert_array_equal(jax.grad(lambda c: step(c).sum())(c)[:4], [1, 1, 0, 0])
+
+
 def test_subclass_is_run_through_its_overrides():
     class Doubling(jaxrnn.GRUCell):
         def __call__(self, carry, inputs):
