@@ -139,7 +139,8 @@ def _run(
     carry, own = place_like_batch((carry, own), inputs, batch_shape)
 
     restarts = None if resets is None else restarts_of(resets, mask, reverse=reverse)
-    run = Run(time_axis, mask, restarts, None if resets is None else own, reverse, unroll, engine)
+    fresh = None if resets is None else own
+    run = Run(time_axis, mask, restarts, fresh, reverse, unroll, engine, layout.time_major)
     context = Context(
         context.constants, context.key, lax.iota(jnp.int32, steps), time_axis=time_axis
     )

@@ -29,6 +29,7 @@ class Run:
         restarts: True at the valid steps that start from `fresh_carry`, in the order of reading.
         fresh_carry: The cell's own initial carry, where there are restarts.
         reverse: Read last to first. Outputs still sit at their inputs' positions.
+        time_major: The caller's arrays have time first. Only speed depends on it.
     """
 
     batch_ndim: int = static()
@@ -38,6 +39,7 @@ class Run:
     reverse: bool = static(False)
     unroll: int | None = static(None)
     engine: Engine = static("auto")
+    time_major: bool = static(False)
 
 
 def has_batch_axes(leaf: Array, batch_shape: Shape) -> bool:

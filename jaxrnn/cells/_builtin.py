@@ -150,7 +150,7 @@ class BuiltinCell(Cell):
             obstacle = obstacle or obstacle_to_default(self.hidden_features)
         if obstacle or run.engine == "scan":
             request.settle("scan", obstacle or "")
-            engine = scan_engine(recurrence, run.reverse, run.unroll)
+            engine = scan_engine(recurrence, run)
         else:
             engine = fused_engine(recurrence, run.reverse, request)
         state, outputs = engine.run(weights, rows, run.batch_ndim)

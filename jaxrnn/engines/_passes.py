@@ -97,11 +97,11 @@ class Passes:
         if save:
             one_step = Saved(rows.state[stored], jax.eval_shape(_joined, self._kept_structs()))
             saved = jax.tree.map(lambda a: self._zeros((shape[1], *a.shape), a.dtype), one_step)
-        buffers = self._zeros(shape, self._working.dtype), saved
+        buffers = order.swap(self._zeros(shape, self._working.dtype)), saved
         state, (outputs, saved) = schedule.over_chunks(
             visit, order.sort(rows.state), buffers, conditions[0], descending=self.reverse
         )
-        outputs = outputs.astype(recurrence.dtype)
+        outputs = order.swap(outputs).astype(recurrence.dtype)
         if saved is not None and outputs_suffice:
             saved = saved._replace(outputs=outputs)
         return (order.restore(state), outputs), saved
@@ -117,6 +117,7 @@ class Passes:
         input_kernel, contracted = (input_kernel.T, 0) if schedule.tiers else (input_kernel, 1)
         multiply_for = self._multipliers(weights.recurrent, transposed=True)
         order, conditions, kept_structs = self.order, self._conditions(), self._kept_structs()
+        inputs_of, d_outputs = self._input_reader(), order.swap(d_outputs)
 
         def step(chunk: Chunk, d_made: Array, offset: Array, by_row: PyTree) -> PyTree:
             d_state, d_pointwise = by_row
@@ -154,7 +155,7 @@ class Passes:
             if d_projection is None:
                 d_projection = d_products["hidden"]
             d_input, d_recurrent, d_inputs = totals
-            d_input = self._accumulate(d_input, self._inputs(chunk), d_projection)
+            d_input = self._accumulate(d_input, inputs_of(chunk), d_projection)
             d_recurrent = {
                 name: self._accumulate(total, operands[name], d_products[name])
                 for name, total in d_recurrent.items()
@@ -170,7 +171,7 @@ class Passes:
 
         # Vectors are summed over the batch once, at the end, rather than at every step.
         d_pointwise = jax.tree.map(lambda a: zeros(a, schedule.batch), weights.pointwise)
-        d_inputs = self._zeros(rows.inputs.shape, self._working.dtype)
+        d_inputs = order.swap(self._zeros(rows.inputs.shape, self._working.dtype))
         totals = *jax.tree.map(zeros, (weights.input, weights.recurrent)), d_inputs
         (d_state, d_pointwise), (d_input, d_recurrent, d_inputs) = schedule.over_chunks(
             visit,
@@ -180,7 +181,7 @@ class Passes:
             descending=not self.reverse,
         )
         d_pointwise = jax.tree.map(lambda a: a.sum(0), d_pointwise)
-        d_inputs = d_inputs.astype(rows.inputs.dtype)
+        d_inputs = order.swap(d_inputs).astype(rows.inputs.dtype)
         return Weights(d_input, d_recurrent, d_pointwise), order.restore(d_state), d_inputs
 
     @property
@@ -208,7 +209,7 @@ class Passes:
         may_pay = not save and recurrence.gate_count > 1 and joins(self.schedule.batch)
         if may_pay and adds_whole_projection(recurrence, weights, self._kept_structs()):
             kernels["joint"] = Affine(jnp.vstack([weights.input.kernel, kernels["hidden"].kernel]))
-        multiply_for = self._multipliers(kernels, transposed=False)
+        multiply_for, inputs_of = self._multipliers(kernels, transposed=False), self._input_reader()
 
         def apart(chunk: Chunk, projected: Array, offset: Array) -> tuple[Gates, Products]:
             blocks = blocks_at(projected, offset, chunk.rows, recurrence.gate_count)
@@ -225,7 +226,7 @@ class Passes:
             return zero_projection(recurrence, weights, (now,)), Products(weights, multiply)
 
         def start_chunk(chunk: Chunk) -> ProductsAt:
-            inputs = self._inputs(chunk)
+            inputs = inputs_of(chunk)
             if "joint" in kernels and joins(chunk.rows):
                 return functools.partial(joined, chunk, inputs)
             return functools.partial(apart, chunk, self._working.dot(inputs, input_kernel))
@@ -280,15 +281,15 @@ class Passes:
         """Under `shard_map` these vary over the same axes as the inputs."""
         return jnp.zeros_like(self.rows.inputs, dtype, shape)
 
-    def _inputs(self, chunk: Chunk) -> Array:
-        """The chunk's inputs as `[steps, rows, features]`, zero at skipped steps.
+    def _input_reader(self) -> Callable[[Chunk], Array]:
+        """Gives a chunk's inputs as `[steps, rows, features]`, zero at skipped steps.
 
         Steps and rows stay apart, because merging them would gather a sharded batch.
         """
-        inputs, live = jax.tree.map(
-            lambda array: window(array, chunk, self.order), (self.rows.inputs, self.rows.mask)
+        sequences = self.order.swap((self.rows.mask, self.rows.inputs))
+        return lambda chunk: zero_skipped(
+            *jax.tree.map(lambda array: window(array, chunk, self.order), sequences)
         )
-        return zero_skipped(live, inputs)
 
     def _conditions(self) -> PyTree:
         """The mask, the restarts and the state dropout mask, in the order of the state's rows."""

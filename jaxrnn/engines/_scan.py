@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import jax
 
+from jaxrnn._masking import Run
 from jaxrnn._meshes import shards_must_agree
 from jaxrnn._types import Array
 from jaxrnn.engines._fitting import TwoPassEngine
@@ -21,7 +22,10 @@ _SMALLEST_SORTED_BATCH = 8
 _FEWEST_SORTED_MULTIPLICATIONS = 50_000_000
 
 
-def scan_engine(recurrence: Recurrence, reverse: bool, unroll: int | None) -> TwoPassEngine:
+def scan_engine(recurrence: Recurrence, run: Run) -> TwoPassEngine:
+    # Only the options: the passes may not close over the arrays of `run`.
+    reverse, unroll, time_major = run.reverse, run.unroll, run.time_major
+
     def passes(ragged: bool, target: Target, weights: Weights, rows: Rows) -> Passes:
         schedule = Schedule.choose(
             target,
@@ -30,7 +34,10 @@ def scan_engine(recurrence: Recurrence, reverse: bool, unroll: int | None) -> Tw
             rows_sorted=ragged,
             unroll=unroll,
         )
-        order = RowOrder.by_length(rows.mask) if ragged and rows.mask is not None else RowOrder()
+        if ragged and rows.mask is not None:
+            order = RowOrder.by_length(rows.mask)
+        else:
+            order = RowOrder(time_major=time_major)
         return Passes(recurrence, schedule, weights, rows, reverse, order)
 
     def plan(weights: Weights, rows: Rows) -> Callable[[Target, Weights, Rows], Passes]:

@@ -27,9 +27,13 @@ class Chunk(NamedTuple):
 
 
 class RowOrder(NamedTuple):
-    """The order in which the passes hold the rows; by default the given one."""
+    """The order in which the passes hold the rows; by default the given one.
+
+    With `time_major`, unsorted sequences are held as the caller has them, so no copy is made.
+    """
 
     rows: Array | None = None
+    time_major: bool = False
 
     @classmethod
     def by_length(cls, mask: Array) -> RowOrder:
@@ -40,12 +44,18 @@ class RowOrder(NamedTuple):
             return tree
         return jax.tree.map(lambda leaf: leaf.at[self.rows].get(mode="promise_in_bounds"), tree)
 
+    def swap(self, tree: PyTree) -> PyTree:
+        """Batch-major sequences as `window` and `add_window` take them, and back."""
+        return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), tree) if self.time_major else tree
+
     def restore(self, tree: PyTree) -> PyTree:
         return tree if self.rows is None else RowOrder(jnp.argsort(self.rows)).sort(tree)
 
 
 def window(sequence: Array, chunk: Chunk, order: RowOrder) -> Array:
-    """The chunk's part of `[batch, time, ...]`, as `[steps, rows, ...]`."""
+    """The chunk's part of a sequence, as `[steps, rows, ...]`."""
+    if order.time_major:
+        return get(sequence, (chunk.start, 0), (chunk.size, chunk.rows))
     if order.rows is None:
         return get(sequence, (0, chunk.start), (chunk.rows, chunk.size)).swapaxes(0, 1)
     one_row = jax.vmap(lambda row: get(sequence, (row, chunk.start), (1, chunk.size))[0], 0, 1)
@@ -54,11 +64,12 @@ def window(sequence: Array, chunk: Chunk, order: RowOrder) -> Array:
 
 def add_window(sequence: Array, values: Array, chunk: Chunk, order: RowOrder) -> Array:
     """The reverse of `window`, into zeros. It adds, so that overlapping steps survive."""
-    values = values.swapaxes(0, 1)
+    values = values if order.time_major else values.swapaxes(0, 1)
     if order.rows is None:
+        corner = (chunk.start, 0) if order.time_major else (0, chunk.start)
         if not isinstance(chunk.overlap, int):
-            values += get(sequence, (0, chunk.start), values.shape)
-        return put(sequence, values, 0, chunk.start)
+            values += get(sequence, corner, values.shape)
+        return put(sequence, values, *corner)
     rows = order.rows[: chunk.rows]
     corners = jnp.stack([rows, jnp.full_like(rows, chunk.start)], 1)
     axes = lax.ScatterDimensionNumbers((1, 2), (0,), (0, 1))

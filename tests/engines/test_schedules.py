@@ -11,7 +11,15 @@ from hypothesis import strategies as st
 import jaxrnn
 from jaxrnn.engines import _scan, _schedule
 from tests import oracle
-from tests.support import FEATURES, assert_close, make, normal, random_carry, run_with_gradients
+from tests.support import (
+    FEATURES,
+    assert_close,
+    compiled_gradients,
+    make,
+    normal,
+    random_carry,
+    run_with_gradients,
+)
 
 BATCH, STEPS = 9, 19
 INPUTS = normal(0, BATCH, STEPS, FEATURES)
@@ -61,6 +69,27 @@ def test_sorted_rows_in_tiers(name, reverse, seed, longest, kind):
     found = differentiate(cell, padded, carry, mask, resets, reverse=reverse)
     alone = functools.partial(oracle.run, mask=mask, resets=resets, reverse=reverse)
     oracle.assert_matches(alone, (cell, INPUTS, carry), *found)
+
+
+@pytest.mark.parametrize(
+    ("name", "reverse", "rows", "ragged"),
+    [("lstm", False, BATCH, False), ("gru", True, 3, True), ("gru", False, BATCH, True)],
+    ids=["dense", "unsorted", "sorted"],
+)
+def test_time_major(name, reverse, rows, ragged):
+    cell, inputs = make(name), INPUTS[:rows]
+    mask = (normal(1, rows, STEPS) < 0.5) & (np.arange(STEPS) < 14) if ragged else None
+    arguments = cell, inputs, random_carry(cell, inputs)
+
+    def run(cell, inputs, carry):
+        options = {"reverse": reverse, "keep_order": True, "initial_carry": carry}
+        options["mask"] = None if mask is None else mask.T
+        carry, outputs = jaxrnn.dynamic_rnn(cell, inputs.swapaxes(0, 1), time_major=True, **options)
+        return carry, outputs.swapaxes(0, 1)
+
+    alone = functools.partial(oracle.run, mask=mask, reverse=reverse)
+    oracle.assert_matches(alone, arguments, *compiled_gradients(run, *arguments))
+    assert_close(run(*arguments), alone(*arguments))
 
 
 @pytest.mark.parametrize("name", ["full_lstm", "gru"])
