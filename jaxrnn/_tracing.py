@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import io_callback
 from jax.interpreters import ad
 
 from jaxrnn._types import Array, PyTree
@@ -25,12 +26,11 @@ class Traced:
         return self.results.unflatten(leaves)
 
     @property
-    def has_effects(self) -> bool:
-        """Such as callbacks, checks and the named axes of `vmap`, which a primitive would hide."""
+    def must_stay_visible(self) -> bool:
+        """Whether a primitive would break an effect: a check, an order, a named axis of `vmap`."""
         manual = jax.sharding.get_abstract_mesh().manual_axes
         effects = {e for e in self.jaxpr.effects if getattr(e, "name", None) not in manual}
-        # JAX also counts a `Ref` that lives and dies inside, and has no public name for that.
-        return bool(effects and effects - jax.make_jaxpr(lambda: jax.new_ref(0.0)[...])().effects)
+        return bool(effects and effects - jax.make_jaxpr(_effects_that_survive)().effects)
 
     def result_types(self) -> PyTree:
         return self.results.unflatten(v.aval for v in self.jaxpr.outvars)
@@ -38,6 +38,13 @@ class Traced:
     def blank_results(self) -> PyTree:
         """Zeros of the results' types."""
         return jax.tree.map(zeros_of_type, self.result_types())
+
+
+def _effects_that_survive() -> None:
+    """JAX has no public names for these."""
+    jax.new_ref(0.0)[...]
+    jax.debug.callback(lambda: None)
+    io_callback(lambda: None, None)
 
 
 def zeros_of_type(kind: Any) -> Array:

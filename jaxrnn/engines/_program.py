@@ -69,7 +69,7 @@ def shortcut(
     """`fast(target, operands)`, while every derivative runs `plain` in its place.
 
     `jax.custom_jvp` would mix up the axes of results that `vmap` lays out differently for the two.
-    Neither may close over traced values, or have effects.
+    Neither may close over traced values. Their effects are hidden from JAX.
     """
     return _call(fast, plain, operands)
 

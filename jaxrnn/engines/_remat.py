@@ -74,7 +74,7 @@ def rematerialized(
         closed_over.insert(place, closure)
     loops = _Loops(groups, traced.result_types()[1], steps, axis, run.reverse)
     program = Program(loops.plain, loops.forward, loops.backward)
-    call = loops.plain if traced.has_effects else program
+    call = loops.plain if traced.must_stay_visible else program
     (carry, changes), outputs = call((closed_over, state, sequences))
     snapshot.write(cell, changes)
     return carry, outputs

@@ -25,7 +25,7 @@ def in_segments(advance: Advance, cell: Any, *arguments: Any) -> tuple[PyTree, P
         trace(lambda fn=fn: snapshot.call(lambda own: fn(own, *arguments)))
         for fn in (advance, by_segment)
     )
-    if whole.has_effects:
+    if whole.must_stay_visible:
         results, changes = whole(for_whole)
     else:
         closures = for_parts, for_whole

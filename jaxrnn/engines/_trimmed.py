@@ -37,8 +37,8 @@ def trimmed_scan(
         return _over_span(traced, reverse, *operands) if trims else whole(operands)
 
     operands = closure, state, by_time, needed
-    # Under shard_map the body may hold a collective, which every shard must reach.
-    if traced.has_effects or jax.sharding.get_abstract_mesh().manual_axes:
+    # Effects are owed at every step, and under shard_map the body may hold a collective.
+    if traced.jaxpr.effects or jax.sharding.get_abstract_mesh().manual_axes:
         return whole(operands)
     return shortcut(fast, whole, operands)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from jax.experimental import checkify
+from jax.experimental import checkify, io_callback
 
 import jaxrnn
 from jaxrnn.engines._segmented import SEGMENT_STEPS
@@ -116,9 +116,17 @@ def test_checks_are_not_lost(way):
     assert "not finite" in error.get()
 
 
-def test_remat_saves_memory_in_spite_of_a_callback():
+@pytest.mark.parametrize(
+    "call",
+    [
+        functools.partial(jax.debug.callback, lambda _: None, ordered=True),
+        functools.partial(io_callback, lambda _: None, None),
+    ],
+    ids=["ordered", "io"],
+)
+def test_remat_saves_memory_in_spite_of_a_callback(call):
     def hook(values):
-        jax.debug.callback(lambda _: None, values)
+        call(jax.lax.stop_gradient(values))
         return values
 
     inputs = normal(0, 4, 900, WIDTH)
@@ -130,7 +138,8 @@ def test_remat_saves_memory_in_spite_of_a_callback():
         pull = jax.eval_shape(lambda kernel: jax.vjp(loss, kernel)[1], KERNELS[0])
         return sum(leaf.size for leaf in jax.tree.leaves(pull))
 
-    assert kept(True) < 1.1 * inputs.size < kept(False)  # The inputs, and one carry in 30.
+    positions, carries = 900, 32 * 4 * WIDTH  # One for each of 30 segments, and both ends.
+    assert kept(True) <= inputs.size + positions + carries < kept(False)
 
 
 def test_a_loop_without_steps_under_vmap():
