@@ -20,7 +20,7 @@ from jaxrnn._context import Context
 from jaxrnn._loop_types import in_container_of, loop_state, widen
 from jaxrnn._masking import Run
 from jaxrnn._stateful import Snapshot
-from jaxrnn._tracing import Traced, trace, zeros_of_type
+from jaxrnn._tracing import trace, zeros_of_type
 from jaxrnn._types import Array, PyTree, is_inexact
 from jaxrnn.engines._program import Program, Target
 
@@ -31,7 +31,7 @@ class _Segments(NamedTuple):
     """Segments of one size, and `run(closure, state, window, start) -> (state, outputs)`."""
 
     starts: range
-    run: Traced
+    run: Callable[..., PyTree]
 
 
 def rematerialized(
@@ -72,9 +72,10 @@ def rematerialized(
         place = 0 if run.reverse else len(groups)
         groups.insert(place, _Segments(starts, traced))
         closed_over.insert(place, closure)
+    if visible := traced.must_stay_visible:
+        groups = [g._replace(run=jax.checkpoint(g.run, prevent_cse=False)) for g in groups]
     loops = _Loops(groups, traced.result_types()[1], steps, axis, run.reverse)
-    program = Program(loops.plain, loops.forward, loops.backward)
-    call = loops.plain if traced.must_stay_visible else program
+    call = loops.plain if visible else Program(loops.plain, loops.forward, loops.backward)
     (carry, changes), outputs = call((closed_over, state, sequences))
     snapshot.write(cell, changes)
     return carry, outputs
@@ -98,8 +99,7 @@ class _Loops:
 
             def body(loop: PyTree, start: Array, group: Any = group, values: Any = values) -> Any:
                 window = _read(sequences, start, group.starts.step, self.axis)
-                run = jax.checkpoint(group.run, prevent_cse=False)  # For derivatives of `plain`.
-                state, made = run(values, loop[0], window, start)
+                state, made = group.run(values, loop[0], window, start)
                 return (state, _write(loop[1], made, start, self.axis)), loop[0] if save else None
 
             (state, outputs), entries = lax.scan(

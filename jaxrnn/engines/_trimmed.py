@@ -11,6 +11,7 @@ from jaxrnn._masking import where
 from jaxrnn._tracing import Traced, trace
 from jaxrnn._types import Array, PyTree
 from jaxrnn.engines._program import Target, shortcut
+from jaxrnn.engines._windows import get, store
 
 
 def trimmed_scan(
@@ -51,11 +52,9 @@ def _over_span(
 
     def advance(turn: Array, loop: PyTree) -> PyTree:
         time = first + end - 1 - turn if reverse else turn
-        at_time = {"index": time, "axis": 0, "allow_negative_indices": False}
-        read = functools.partial(lax.dynamic_index_in_dim, keepdims=False, **at_time)
-        write = functools.partial(lax.dynamic_update_index_in_dim, **at_time)
-        state, outputs = body(closure, loop[0], jax.tree.map(read, by_time))
-        return state, jax.tree.map(write, loop[1], outputs)
+        now = jax.tree.map(lambda leaf: get(leaf, (time,), (1,))[0], by_time)
+        state, outputs = body(closure, loop[0], now)
+        return state, store(loop[1], outputs, time)
 
     blanks = jax.tree.map(lambda y: lax.broadcast(y, needed.shape), body.blank_results()[1])
     return lax.fori_loop(first, end, advance, (state, blanks))
