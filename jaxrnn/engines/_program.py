@@ -20,6 +20,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxrnn._tracing import restricted
 from jaxrnn._types import Array, PyTree, is_inexact
+from jaxrnn.engines._linear import linear_call, nonzero
 
 
 class Target(NamedTuple):
@@ -74,13 +75,11 @@ def shortcut(
     return _call(fast, plain, operands)
 
 
-# A pass: `fast` when it is lowered, and `plain` when it is differentiated.
-
-
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _Pass:
-    """Both functions take flat operands. `plain` omits the saved values that end `fast`'s results.
+    """`fast` when it is lowered, and `plain` when it is differentiated.
 
+    Both functions take flat operands. `plain` omits the saved values that end `fast`'s results.
     A pass with a `program` is that program's whole call, and differentiates into its two passes.
     """
 
@@ -139,7 +138,7 @@ def _run_pass(target: Target, *leaves: Array, definition: _Pass) -> list[Array]:
 def _differentiate_pass(
     primals: Sequence[Array], tangents: Sequence[Any], *, definition: _Pass
 ) -> Any:
-    moving, tangents = _moving(tangents)
+    moving, tangents = nonzero(tangents)
     if (program := definition.program) is None:
         fn = definition.plain_in(primals, moving)
         _, moved, results = jax.jvp(fn, [primals[i] for i in moving], tangents, has_aux=True)
@@ -148,9 +147,40 @@ def _differentiate_pass(
     else:
         operands = definition.operands.unflatten(primals)
         results, saved = _call(lambda t, a: program.forward(t, a, True), program.plain, operands)
-        known, structure = jax.tree.flatten((list(primals), saved))
-        moved = _tangents_p.bind(*known, *tangents, linear=_Linear(definition, structure, moving))
+        moved = linear_call(
+            functools.partial(_push, definition, moving),
+            functools.partial(_pull, definition, moving),
+            (list(primals), saved),
+            tangents,
+            [t.to_tangent_aval() for t in definition.result_types if is_inexact(t)],
+        )
     return jax.tree.leaves(results), definition.fill(moved, lambda t: ad.Zero(t.to_tangent_aval()))
+
+
+def _push(call: _Pass, moving: list[int], known: PyTree, tangents: list[Array]) -> list[Array]:
+    """The tangents of a program's results, from those of its `moving` operands."""
+    primals, _ = known
+    fn = call.plain_in(primals, moving)
+    return jax.jvp(fn, [primals[i] for i in moving], tangents, has_aux=True)[1]
+
+
+def _pull(call: _Pass, moving: list[int], known: PyTree, cotangents: list[Any]) -> list[Array]:
+    """The transpose of `_push`: the backward pass."""
+
+    def fast(target: Target, arguments: PyTree) -> list[Array]:
+        primals, saved, cotangents = arguments
+        cotangents = call.results.unflatten(call.fill(cotangents, lambda _: None))
+        assert call.program is not None
+        pulled = call.program.backward(target, call.operands.unflatten(primals), saved, cotangents)
+        return [call.operands.flatten_up_to(pulled)[i] for i in moving]
+
+    def plain(arguments: PyTree) -> list[Array]:
+        primals, _, cotangents = arguments
+        fn = call.plain_in(primals, moving)
+        pull = jax.vjp(fn, *(primals[i] for i in moving), has_aux=True)[1]
+        return list(pull(cotangents))
+
+    return _call(fast, plain, (*known, list(map(ad.instantiate_zeros, cotangents))))
 
 
 def _map_pass(leaves: Sequence[Array], axes: Sequence[int | None], *, definition: _Pass) -> Any:
@@ -180,79 +210,3 @@ mlir.register_lowering(_pass_p, mlir.lower_fun(functools.partial(_run_pass, Targ
 mlir.register_lowering(_pass_p, mlir.lower_fun(functools.partial(_run_pass, Target(True))), "cpu")
 ad.primitive_jvps[_pass_p] = _differentiate_pass
 batching.primitive_batchers[_pass_p] = _map_pass
-
-
-# The tangents of a program's results, which are linear in those of its `moving` operands.
-
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _Linear:
-    call: _Pass
-    known: Any
-    moving: list[int]
-
-    def split(self, leaves: Sequence[Any]) -> tuple[list[Array], PyTree, Sequence[Any]]:
-        """`(primals, saved, tangents)`."""
-        count = self.known.num_leaves
-        primals, saved = self.known.unflatten(leaves[:count])
-        return primals, saved, leaves[count:]
-
-
-def _plain_tangents(*leaves: Array, linear: _Linear) -> list[Array]:
-    primals, _, tangents = linear.split(leaves)
-    fn = linear.call.plain_in(primals, linear.moving)
-    return jax.jvp(fn, [primals[i] for i in linear.moving], list(tangents), has_aux=True)[1]
-
-
-def _transpose_tangents(cotangents: Sequence[Any], *leaves: Any, linear: _Linear) -> Any:
-    call, moving = linear.call, linear.moving
-    primals, saved, tangents = linear.split(leaves)
-
-    def fast(target: Target, arguments: PyTree) -> list[Array]:
-        primals, saved, cotangents = arguments
-        cotangents = call.results.unflatten(call.fill(cotangents, lambda _: None))
-        assert call.program is not None
-        pulled = call.program.backward(target, call.operands.unflatten(primals), saved, cotangents)
-        return [call.operands.flatten_up_to(pulled)[i] for i in moving]
-
-    def plain(arguments: PyTree) -> list[Array]:
-        primals, _, cotangents = arguments
-        fn = call.plain_in(primals, moving)
-        pull = jax.vjp(fn, *(primals[i] for i in moving), has_aux=True)[1]
-        return list(pull(cotangents))
-
-    pulled = _call(fast, plain, (primals, saved, list(map(ad.instantiate_zeros, cotangents))))
-    pairs = zip(pulled, tangents, strict=True)
-    wanted = [c if ad.is_undefined_primal(tangent) else None for c, tangent in pairs]
-    return [None] * linear.known.num_leaves + wanted
-
-
-def _differentiate_tangents(
-    primals: Sequence[Array], tangents: Sequence[Any], **params: Any
-) -> Any:
-    moving, tangents = _moving(tangents)
-    fn = restricted(functools.partial(_plain_tangents, **params), primals, moving)
-    return jax.jvp(fn, [primals[i] for i in moving], tangents)
-
-
-def _map_tangents(leaves: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
-    results = jax.vmap(functools.partial(_plain_tangents, **params), tuple(axes))(*leaves)
-    return results, [0] * len(results)
-
-
-_tangents_p = Primitive("jaxrnn_tangents")
-_tangents_p.multiple_results = True
-_tangents_p.def_impl(_plain_tangents)
-_tangents_p.def_abstract_eval(
-    lambda *_, linear: [t.to_tangent_aval() for t in linear.call.result_types if is_inexact(t)]
-)
-mlir.register_lowering(_tangents_p, mlir.lower_fun(_plain_tangents))
-ad.primitive_jvps[_tangents_p] = _differentiate_tangents
-ad.primitive_transposes[_tangents_p] = _transpose_tangents
-batching.primitive_batchers[_tangents_p] = _map_tangents
-
-
-def _moving(tangents: Sequence[Any]) -> tuple[list[int], list[Array]]:
-    """The positions and values of the tangents that are not symbolic zeros."""
-    moving = [i for i, t in enumerate(tangents) if type(t) is not ad.Zero and is_inexact(t)]
-    return moving, [tangents[i] for i in moving]

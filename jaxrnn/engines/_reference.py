@@ -21,6 +21,7 @@ from jaxrnn._masking import (
 )
 from jaxrnn._stateful import Snapshot
 from jaxrnn._types import Array, PyTree, is_static
+from jaxrnn.engines._deferred import deferring
 from jaxrnn.engines._trimmed import trimmed_scan
 
 Step = Callable[[Any, PyTree, PyTree, Array], tuple[PyTree, PyTree]]
@@ -76,10 +77,11 @@ def masked_scan(
         outputs = jax.tree.map(lambda leaf: same.get(id(leaf), leaf), outputs)
         return (kept, changes), zero_skipped(live, outputs)
 
-    if run.mask is None or changes or not is_static(*run.mask.shape) or _runs_as_written(run):
-        scan = functools.partial(lax.scan, unroll=run.unroll or 1)
-    else:
-        scan = functools.partial(trimmed_scan, needed=run.mask.any(tuple(range(time_axis))))
+    scan = functools.partial(lax.scan, unroll=run.unroll or 1)
+    if is_static(*batch_shape, *positions.shape) and not _runs_as_written(run):
+        if run.mask is not None and not changes:
+            scan = functools.partial(trimmed_scan, needed=run.mask.any(tuple(range(time_axis))))
+        scan = functools.partial(deferring, scan)
     (carry, changes), outputs = scan(
         body, (carry, changes), (by_time, positions), reverse=run.reverse
     )

@@ -19,6 +19,7 @@ WAYS = {
     "long stack": (2 * SEGMENT_STEPS + 3, {}),
     "remat": (7, {"remat": True}),
     "padding": (7, {"seq_lengths": 5}),
+    "dense": (7, {}),
 }
 each_way = pytest.mark.parametrize("way", WAYS)
 

@@ -10,15 +10,15 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Literal
 
 from jaxrnn._types import Array, PyTree
+from jaxrnn.engines._interpreter import call, evaluate, read, variables
 
 
 def _sigmoid(x: Array) -> Array:
@@ -59,23 +59,11 @@ def call_rewritten(
     closed, results = jax.make_jaxpr(fn, return_shape=True)(like)
     jaxpr = closed.jaxpr
     values = dict(zip(jaxpr.constvars, closed.consts, strict=True))
-    waiting = _evaluate(jaxpr.eqns, values)
-    early = [values[v] for equation in waiting for v in _variables(equation) if v in values]
+    waiting = evaluate(jaxpr.eqns, values, _apply)
+    early = [values[v] for equation in waiting for v in variables(equation.invars) if v in values]
     values.update(zip(jaxpr.invars, jax.tree.leaves(obtain(early)), strict=True))
-    _evaluate(waiting, values)
-    return jax.tree.structure(results).unflatten(_read(jaxpr.outvars, values))
-
-
-def _evaluate(equations: Sequence[Any], values: dict[Any, Array]) -> list[Any]:
-    """Adds to `values`, and returns the equations that still lack an operand."""
-    waiting = []
-    for equation in equations:
-        if all(variable in values for variable in _variables(equation)):
-            results = _apply(equation, _read(equation.invars, values))
-            values.update(zip(equation.outvars, results, strict=True))
-        else:
-            waiting.append(equation)
-    return waiting
+    evaluate(waiting, values, _apply)
+    return jax.tree.structure(results).unflatten(read(jaxpr.outvars, values))
 
 
 def _apply(equation: Any, operands: list[Array]) -> list[Array]:
@@ -83,15 +71,4 @@ def _apply(equation: Any, operands: list[Array]) -> list[Array]:
     if primitive.name not in _CALLS:
         return [_REPLACEMENTS.get(primitive.name, primitive.bind)(*operands, **params)]
     closed = params[_CALLS[primitive.name]]
-    jaxpr = closed.jaxpr
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *operands], strict=True))
-    _evaluate(jaxpr.eqns, values)
-    return _read(jaxpr.outvars, values)
-
-
-def _variables(equation: Any) -> list[Any]:
-    return [atom for atom in equation.invars if not isinstance(atom, Literal)]
-
-
-def _read(atoms: Sequence[Any], values: dict[Any, Array]) -> list[Any]:
-    return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
+    return call(closed.jaxpr, [*closed.consts, *operands], _apply)
