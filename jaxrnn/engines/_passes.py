@@ -61,7 +61,7 @@ class Passes:
         rows, weights = self.rows, self.weights
         if not save:
             size = sum(a.kernel.size for a in (weights.input, *weights.recurrent.values()))
-            schedule = schedule.for_inference(size)
+            schedule = schedule.for_inference(size, recurrence.gate_count)
         start_chunk = self._forward_products(save)
         order, conditions = self.order, self._conditions()
         outputs_suffice = (

@@ -29,6 +29,8 @@ _CPU_LARGE_KERNEL = 3 * 128**2
 _CPU_STEPWISE_ROWS = 12
 _CPU_STEPWISE_KERNEL = 6 * 192**2
 _CPU_CACHED_KERNEL = 8 * 384**2
+_STEPWISE_LSTM_ROWS = range(24, 49)
+_STEPWISE_LSTM_KERNELS = range(8 * 160**2, 8 * 224**2 + 1)
 _ACCELERATOR_UNROLL = 8
 
 
@@ -85,13 +87,17 @@ class Schedule:
         pays = rows <= 64 and rows % 8 == 0 and kernel_size >= _CPU_LARGE_KERNEL and self.steps >= 8
         return pays and self._rearranges_products
 
-    def for_inference(self, kernel_size: int) -> Schedule:
-        """Wide layers gain more from a tier for each step than from projecting a chunk at once.
-
-        `kernel_size` counts all kernels.
-        """
-        wide = kernel_size >= _CPU_STEPWISE_KERNEL and _can_project_by_step(self.batch, kernel_size)
-        return dataclasses.replace(self, chunk_size=1) if wide and len(self.tiers) > 1 else self
+    def for_inference(self, kernel_size: int, gate_count: int) -> Schedule:
+        """Projects step by step where that is faster. `kernel_size` counts all kernels."""
+        if self.tiers:
+            # Wide layers gain more from a tier for each step than from projecting a chunk at once.
+            wide = kernel_size >= _CPU_STEPWISE_KERNEL and len(self.tiers) > 1
+            stepwise = wide and _can_project_by_step(self.batch, kernel_size)
+        else:
+            # Found by measuring: other sizes, cells, CPUs and releases do better with chunks.
+            fits = self.batch in _STEPWISE_LSTM_ROWS and kernel_size in _STEPWISE_LSTM_KERNELS
+            stepwise = fits and gate_count == 4 and self.unroll == 1 and self._favours_steps
+        return dataclasses.replace(self, chunk_size=1) if stepwise else self
 
     def joins_inputs(self, rows: int, kernel_size: int) -> bool:
         """Whether inference computes `[x, h] @ [W; U]` at each step, and no projection before."""
@@ -100,7 +106,11 @@ class Schedule:
     @property
     def _rearranges_products(self) -> bool:
         """Both ways gain with AVX2, lose with AVX-512, and are not measured on other CPUs."""
-        return self.on_cpu and _widest_vectors_are_avx2()
+        return self.on_cpu and _widest_x86_vectors() == 256
+
+    @property
+    def _favours_steps(self) -> bool:
+        return self.on_cpu and _widest_x86_vectors() == 512 and jax.__version_info__ >= (0, 12)
 
     def as_written(self, array: Array) -> Array:
         """On a CPU, keeps XLA from folding a transpose back into a product."""
@@ -185,11 +195,14 @@ def _can_project_by_step(rows: int, kernel_size: int) -> bool:
 
 
 @functools.cache
-def _widest_vectors_are_avx2() -> bool:
+def _widest_x86_vectors() -> int | None:
+    """In bits: 512 for AVX-512 and 256 for AVX2."""
     listed = np.show_config(mode="dicts").get("SIMD Extensions", {})
     found = {*listed.get("baseline", ()), *listed.get("found", ())}
     # NumPy names levels of x86 from 2.4 on, and single extensions before.
-    return bool(found & {"X86_V3", "AVX2"}) and not found & {"X86_V4", "AVX512F"}
+    if found & {"X86_V4", "AVX512F"}:
+        return 512
+    return 256 if found & {"X86_V3", "AVX2"} else None
 
 
 def _size_near(wanted: float, steps: int) -> int:

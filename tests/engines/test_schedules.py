@@ -1,6 +1,7 @@
 """Each way in which the tuned scan cuts up time and rows gives the float64 loop's results."""
 
 import functools
+import re
 
 import jax
 import numpy as np
@@ -113,6 +114,18 @@ def test_inference_in_chunks_of_one_step(name, joined, monkeypatch):
     assert_close(run(), run(engine="reference"))
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+def test_dense_inference_in_chunks_of_one_step(reverse, monkeypatch):
+    monkeypatch.setattr(_schedule.Schedule, "_favours_steps", True)
+    monkeypatch.setattr(_schedule.Schedule, "_rearranges_products", False)
+    cell, inputs = make("lstm", 160, 160), normal(0, 24, 5, 160)
+    cell, carry = jax.tree.map(lambda a: a / 8, cell), random_carry(cell, inputs)
+    options = {"initial_carry": carry, "reverse": reverse, "keep_order": True}
+    run = jax.jit(functools.partial(jaxrnn.dynamic_rnn, **options))
+    assert re.search("dot_general.* tensor<1x24x640xf32>", run.lower(cell, inputs).as_text())
+    assert_close(run(cell, inputs), oracle.run(cell, inputs, carry, reverse=reverse))
+
+
 def test_backward_pass_without_tiers_reads_what_a_forward_pass_with_them_saved():
     cell, lengths = make("gru"), np.array([3, 19, 0, 5, 2, 9, 1, 4, 4])
 
@@ -139,17 +152,17 @@ def test_accelerator_schedule(monkeypatch):
 @pytest.mark.parametrize(
     ("listed", "expected"),
     [
-        ({"baseline": ["X86_V2"], "found": ["X86_V3"], "not found": ["X86_V4"]}, True),
-        ({"baseline": ["SSE3"], "found": ["AVX", "AVX2"], "not found": ["AVX512F"]}, True),
-        ({"baseline": ["X86_V2", "X86_V3"]}, True),
-        ({"baseline": ["X86_V2"], "found": ["X86_V3", "X86_V4"]}, False),
-        ({"baseline": ["SSE3"], "found": ["AVX2", "AVX512F"]}, False),
-        ({"baseline": ["NEON", "ASIMD"]}, False),
+        ({"baseline": ["X86_V2"], "found": ["X86_V3"], "not found": ["X86_V4"]}, 256),
+        ({"baseline": ["SSE3"], "found": ["AVX", "AVX2"], "not found": ["AVX512F"]}, 256),
+        ({"baseline": ["X86_V2", "X86_V3"]}, 256),
+        ({"baseline": ["X86_V2"], "found": ["X86_V3", "X86_V4"]}, 512),
+        ({"baseline": ["SSE3"], "found": ["AVX2", "AVX512F"]}, 512),
+        ({"baseline": ["NEON", "ASIMD"]}, None),
     ],
 )
-def test_which_cpus_count_as_avx2(listed, expected, monkeypatch):
+def test_the_width_of_a_cpus_vectors(listed, expected, monkeypatch):
     monkeypatch.setattr(np, "show_config", lambda mode: {"SIMD Extensions": listed})
-    assert _schedule._widest_vectors_are_avx2.__wrapped__() is expected
+    assert _schedule._widest_x86_vectors.__wrapped__() == expected
 
 
 def test_schedule_follows_the_platform_of_the_lowering():
