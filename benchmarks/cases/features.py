@@ -19,6 +19,7 @@ from benchmarks.case import Candidates, Case
 from benchmarks.layers import Shape, Work, flax_layer
 
 SHAPES = [Shape(4, 30, 24, 24), Shape(48, 120, 192, 192)]
+_FEW_WIDE_ROWS = Shape(8, 100, 128, 128)
 
 
 def _same_cell(make: Callable[..., Any], shape: Shape, work: Work) -> Candidates:
@@ -105,6 +106,37 @@ def _with_flags(name: str, share: float, shape: Shape, work: Work) -> Candidates
     return {"jaxrnn": ours, "Flax": work.of_module(peer)}
 
 
+class _WithMemory(nnx.RNNCellBase):
+    """Flax's RNN takes no constants, so the cell holds them."""
+
+    num_feature_axes = 1
+
+    def __init__(self, cell: jaxrnn.AttentionWrapper, memory: jax.Array) -> None:
+        self.cell, self.constants = cell, nnx.data(cell.prepare(memory))
+
+    def initialize_carry(self, input_shape: tuple[int, ...], rngs: Any = None) -> Any:
+        return self.cell.initialize_carry(input_shape, constants=self.constants)
+
+    def __call__(self, carry: Any, inputs: jax.Array) -> tuple[Any, jax.Array]:
+        return self.cell(carry, inputs, constants=self.constants)
+
+
+def _attention(shape: Shape, work: Work) -> Candidates:
+    """The inputs are also the memory."""
+    rngs, width = nnx.Rngs(0), shape.hidden
+    inner = jaxrnn.LSTMCell(shape.inputs + width, width, rngs=rngs)
+    score = jaxrnn.LuongAttention(width, shape.inputs, rngs=rngs)
+    cell = jaxrnn.AttentionWrapper(inner, score, attention_features=width, rngs=rngs)
+
+    def ours(cell: Any, inputs: jax.Array, _: None) -> jax.Array:
+        return jaxrnn.dynamic_rnn(cell, inputs, constants=cell.prepare(inputs))[1]
+
+    def theirs(cell: Any, inputs: jax.Array, _: None) -> jax.Array:
+        return nnx.RNN(_WithMemory(cell, inputs))(inputs)
+
+    return {"jaxrnn": work.of_function(ours, cell), "Flax": work.of_function(theirs, cell)}
+
+
 FEATURES: dict[str, Callable[[Shape, Work], Candidates]] = {
     "SimpleRNN": _simple,
     "peepholes and clip": functools.partial(
@@ -116,6 +148,7 @@ FEATURES: dict[str, Callable[[Shape, Work], Candidates]] = {
     ),
     "own cell": functools.partial(_same_cell, _MinimalGRU),
     "own cell, ragged": functools.partial(_same_cell, _MinimalGRU),
+    "attention": _attention,
     "reverse": _reversed,
     "time major": _time_major,
     "bidirectional, ragged": _bidirectional,
@@ -126,7 +159,8 @@ FEATURES: dict[str, Callable[[Shape, Work], Candidates]] = {
 
 
 def cases() -> Iterator[Case]:
-    for name, mode, shape in itertools.product(FEATURES, ("forward", "training"), SHAPES):
+    every = itertools.product(FEATURES, ("forward", "training"), SHAPES)
+    for name, mode, shape in [*every, ("own cell", "training", _FEW_WIDE_ROWS)]:
         width = 2 * shape.hidden if "bidirectional" in name else 0
         work = Work.draw(shape, training=mode == "training", ragged="ragged" in name, width=width)
         compared = None if name == "bfloat16" else work.compared
