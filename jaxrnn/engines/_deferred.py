@@ -24,6 +24,12 @@ from jaxrnn.engines._interpreter import as_traced, call, evaluate, inlining, rea
 from jaxrnn.engines._reverse_mode import with_reverse_mode
 
 _MOST_BYTES = 32 * 2**20  # Of the products' cotangents, which are kept for all steps.
+# What a step may make its kernel with. Anything else might, say, clip each step's gradient.
+_MAKES_KERNELS = frozenset({
+    "add", "broadcast_in_dim", "concatenate", "convert_element_type", "div", "mul", "reduce_sum",
+    "reshape", "rsqrt", "select_n", "slice", "split", "sqrt", "square", "squeeze", "sub",
+    "transpose",
+})  # fmt: skip
 
 
 def deferring(
@@ -85,15 +91,23 @@ class _Product(NamedTuple):
         return as_traced(self.equation, [factor, kernel] if self.side else [kernel, factor])[0]
 
 
+def _is_wide(equation: Any) -> bool:
+    """Whether it has no short floats, in which a sum over all steps might overflow."""
+    types = (atom.aval.dtype for atom in (*equation.invars, *equation.outvars))
+    return not any(jnp.issubdtype(t, jnp.floating) and t.itemsize < 4 for t in types)
+
+
 def _deferrable(
     body: ClosedJaxpr, closure: list[Array], steps: int
 ) -> tuple[list[_Product], list[Array]]:
     """The products that gain from it, and their kernels."""
     jaxpr, products, kernels, room = body.jaxpr, [], [], _MOST_BYTES
     fixed = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*body.consts, *closure], strict=False))
-    for equation in evaluate(jaxpr.eqns, fixed, as_traced):
+    makers = (equation for equation in jaxpr.eqns if equation.primitive.name in _MAKES_KERNELS)
+    evaluate([e for e in makers if _is_wide(e)], fixed, as_traced)
+    for equation in jaxpr.eqns:
         found = [operand for operand in variables(equation.invars) if operand in fixed]
-        if equation.primitive.name != "dot_general" or not found:
+        if equation.primitive.name != "dot_general" or len(found) != 1 or not _is_wide(equation):
             continue
         product = _Product(equation, equation.invars.index(found[0]))
         size = steps * product.type.size * product.type.dtype.itemsize

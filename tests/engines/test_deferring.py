@@ -53,6 +53,14 @@ PLAIN = recurrent(lambda w, a: a @ w)
 jitted_product = jax.jit(lambda w, a: a @ w)
 
 
+@jax.custom_vjp
+def clipped_gradient(values):
+    return values
+
+
+clipped_gradient.defvjp(lambda values: (values, None), lambda _, pulled: (pulled.clip(-0.1, 0.1),))
+
+
 def run(step, kernel, inputs=INPUTS, **options):
     return jaxrnn.dynamic_rnn(Cell(step, kernel), inputs, **options)
 
@@ -100,6 +108,8 @@ def test_gradients_against_the_float64_loop(name, reverse, flags):
         pytest.param(lambda w, a: jitted_product(w, jitted_product(w * w, a)), 2, id="jitted"),
         pytest.param(lambda w, a: a @ KERNEL + a @ w, 1, id="beside a constant"),
         pytest.param(lambda w, a: a @ jax.lax.stop_gradient(w) + w[0], 0, id="stopped"),
+        pytest.param(lambda w, a: a @ clipped_gradient(w).T, 0, id="clipped at each step"),
+        pytest.param(lambda w, a: clipped_gradient(a @ w), 1, id="its product clipped"),
         pytest.param(lambda w, a: a @ (w * a.mean()), 0, id="changing"),
         pytest.param(lambda w, a: a * (a @ w[0])[:, None], 1, id="vector"),
         pytest.param(
@@ -120,6 +130,14 @@ def test_kinds_of_kernel(mix, count):
 @pytest.mark.parametrize(("batch", "steps"), [(64, STEPS), (BATCH, 10**6)], ids=["rows", "memory"])
 def test_large_jobs_keep_jaxs_own_gradient(batch, steps):
     assert products_saved(PLAIN, jax.ShapeDtypeStruct((batch, steps, WIDTH), jnp.float32)) == 0
+
+
+def test_a_gradient_that_only_the_parameters_type_can_hold():
+    def step(w, h, x):
+        return h, (x.astype(jnp.float16) @ w.astype(jnp.float16)).astype(jnp.float32)
+
+    found = jax.grad(lambda w: 2**13 * run(step, w, np.ones_like(INPUTS))[1].sum())(KERNEL)
+    assert_close(found, np.full_like(KERNEL, 2**13 * BATCH * STEPS))
 
 
 def test_a_cell_that_changes_its_own_state():
@@ -197,12 +215,16 @@ def test_automatic_checks_see_into_the_step(transform):
     assert "log" in checked(KERNEL)[0].get()
 
 
-def test_forward_mode_keeps_nothing_for_each_step():
-    def temporary_bytes(steps):
-        def push(inputs):
-            return jax.jvp(lambda w: run(PLAIN, w, inputs, time_major=True)[0], [KERNEL], [KERNEL])
+@pytest.mark.parametrize("forward_mode", [False, True])
+def test_the_final_carry_needs_nothing_kept_for_each_step(forward_mode):
+    def final(inputs):
+        def carry(kernel):
+            return run(PLAIN, kernel, inputs, time_major=True)[0]
 
-        compiled = jax.jit(push).lower(normal(0, steps, BATCH, WIDTH)).compile()
+        return jax.jvp(carry, [KERNEL], [KERNEL]) if forward_mode else carry(KERNEL)
+
+    def temporary_bytes(steps):
+        compiled = jax.jit(final).lower(normal(0, steps, BATCH, WIDTH)).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert temporary_bytes(1000) - temporary_bytes(100) < 900 * BATCH * WIDTH
