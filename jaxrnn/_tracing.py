@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import io_callback
+from jax.extend.core import ClosedJaxpr
 from jax.interpreters import ad
 
 from jaxrnn._types import Array, PyTree
@@ -60,7 +61,9 @@ def trace(fn: Callable[..., PyTree], *arguments: PyTree) -> tuple[Traced, list[A
     """`fn` for arguments like these, and the arrays that it closes over."""
     # JAX remembers the trace of a function, although what it closes over may have changed.
     closed, results = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*arguments)
-    return Traced(closed.jaxpr, jax.tree.structure(results)), list(closed.consts)
+    # From jax 0.11 a jaxpr holds its constants, which would leak tracers into JAX's caches.
+    blanked = ClosedJaxpr(closed.jaxpr, [None] * len(closed.consts))
+    return Traced(blanked.jaxpr, jax.tree.structure(results)), list(closed.consts)
 
 
 def restricted(

@@ -83,9 +83,12 @@ class _Replay(Products):
         self.operands: dict[str, Array] = {}
 
     def __call__(self, name: str, operand: Array, *addends: Array | None) -> Gates:
+        # Not through `self` or the addends, which hold tracers that must not outlive the replay.
+        multiply, live, added = self.multiply, self.live, [a is not None for a in addends]
+
         def pull(_: None, d_blocks: Gates) -> PyTree:
-            d_operand = self.multiply(name, _join(self.live, d_blocks))
-            d_addends = (None if a is None else d for a, d in zip(addends, d_blocks, strict=True))
+            d_operand = multiply(name, _join(live, d_blocks))
+            d_addends = (d if a else None for a, d in zip(added, d_blocks, strict=True))
             return d_blocks, d_operand, tuple(d_addends)
 
         replay = jax.custom_vjp(lambda blocks, operand, addends: blocks)

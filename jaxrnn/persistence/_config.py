@@ -111,19 +111,18 @@ def build_weightless(
     config: Config, read_tensor: Callable[[str], Any] | None = None, placement: Any = None
 ) -> nnx.Module:
     """The module with a `ShapeDtypeStruct` for each array. Nothing is drawn or allocated."""
-    decoder = Decoder(None, read_tensor, placement)
     flattened = []
 
     def trace() -> None:
-        decoder.rngs = nnx.Rngs(0)
+        decoder = Decoder(nnx.Rngs(0), read_tensor, placement)
         module = _build(config, decoder)
         _mark_arrays_as_data(module)
         leaves, structure = jax.tree.flatten(nnx.split(module))
         flattened.append((structure, list(map(_struct_of, leaves))))
+        for stand_in in decoder.stand_ins:
+            stand_in.usable = False
 
     jax.eval_shape(trace)
-    for stand_in in decoder.stand_ins:
-        stand_in.usable = False
     return nnx.merge(*jax.tree.unflatten(*flattened[0]))
 
 
