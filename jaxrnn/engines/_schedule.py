@@ -94,7 +94,7 @@ class Schedule:
             wide = kernel_size >= _CPU_STEPWISE_KERNEL and len(self.tiers) > 1
             stepwise = wide and _can_project_by_step(self.batch, kernel_size)
         else:
-            # Found by measuring: other sizes, cells, CPUs and releases do better with chunks.
+            # A narrow gain: for other sizes, cells, CPUs and releases it loses or is not measured.
             fits = self.batch in _STEPWISE_LSTM_ROWS and kernel_size in _STEPWISE_LSTM_KERNELS
             stepwise = fits and gate_count == 4 and self.unroll == 1 and self._favours_steps
         return dataclasses.replace(self, chunk_size=1) if stepwise else self
