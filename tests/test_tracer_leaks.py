@@ -14,10 +14,6 @@ from tests.support import assert_close, make, new, normal, weighted_sum
 WIDTH, LENGTHS = 4, [3, 0]
 
 
-def sequence(cell, inputs, **options):
-    return jaxrnn.dynamic_rnn(cell, inputs, **options)
-
-
 def long_stack(cell, inputs):
     steps = jnp.tile(inputs, (1, SEGMENT_STEPS // 2, 1))
     return jaxrnn.dynamic_rnn(jaxrnn.MultiRNNCell([cell, cell]), steps)[0]
@@ -39,9 +35,9 @@ def switch(cell, inputs):
 
 
 CALLS = {
-    "dense": sequence,
-    "ragged": functools.partial(sequence, seq_lengths=LENGTHS),
-    "remat": functools.partial(sequence, remat=True),
+    "dense": jaxrnn.dynamic_rnn,
+    "ragged": functools.partial(jaxrnn.dynamic_rnn, seq_lengths=LENGTHS),
+    "remat": functools.partial(jaxrnn.dynamic_rnn, remat=True),
     **{fn.__name__: fn for fn in (long_stack, scan, while_loop, switch)},
 }
 

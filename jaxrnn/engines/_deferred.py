@@ -20,7 +20,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxrnn._tracing import Traced, restricted, trace
 from jaxrnn._types import Array, PyTree, is_static
-from jaxrnn.engines._interpreter import as_traced, call, evaluate, inlining, read, variables
+from jaxrnn.engines._interpreter import as_traced, call, evaluate, inlining, variables
 from jaxrnn.engines._reverse_mode import with_reverse_mode
 
 _MOST_BYTES = 32 * 2**20  # Of the products' cotangents, which are kept for all steps.
@@ -162,20 +162,19 @@ class _Loop:
         return results, jax.tree_util.Partial(tangents, through_loop, factors)
 
     def _step(self, kernels: list[Array], closure: list[Array], state: PyTree, now: PyTree) -> Any:
-        (now, zeros), jaxpr = now, self.flat.jaxpr
+        (now, zeros), factors = now, {}
         positions = {id(self.products[i].equation): i for i in zeros}
 
         def apply(equation: JaxprEqn, operands: list[Array]) -> list[Array]:
             if (i := positions.get(id(equation))) is None:
                 return as_traced(equation, operands)
             product = self.products[i]
-            return [product.of(operands[1 - product.side], kernels[i]) + zeros[i]]
+            factor = factors[product.factor] = operands[1 - product.side]
+            return [product.of(factor, kernels[i]) + zeros[i]]
 
         operands = [*self.flat.consts, *jax.tree.leaves((closure, state, now))]
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], operands, strict=True))
-        evaluate(jaxpr.eqns, values, apply)
-        state, outputs = self.body.results.unflatten(read(jaxpr.outvars, values))
-        return state, (outputs, read(self._factors(zeros), values))
+        state, outputs = self.body.results.unflatten(call(self.flat.jaxpr, operands, apply))
+        return state, (outputs, [factors[name] for name in self._factors(zeros)])
 
     def _factors(self, positions: Iterable[int]) -> list[Any]:
         """Each once, since gates often share theirs."""

@@ -13,8 +13,8 @@ from jax.experimental import checkify
 
 import jaxrnn
 from tests import oracle
-from tests.engines.test_trimming import Opaque
 from tests.sequences.batch import HOLES, RESETS, poisoned
+from tests.sequences.cells import Opaque
 from tests.support import (
     BATCH,
     STEPS,

@@ -14,26 +14,11 @@ from hypothesis.extra.numpy import arrays
 import jaxrnn
 from tests import oracle
 from tests.sequences.batch import HOLES, INPUTS, RESETS, TREE, poisoned
-from tests.sequences.cells import Counting, Identity, Singular, Stateful
+from tests.sequences.cells import Counting, Identity, Opaque, Singular, Stateful
 from tests.support import BATCH, STEPS, assert_close, make, new, random_carry
 
 TIMES = np.arange(STEPS)
 INSIDE = HOLES & (TIMES >= 2) & (TIMES < 6)
-
-
-class Opaque(nnx.Module):
-    """Hides that a cell is built in, so that the float64 loop can judge it."""
-
-    num_feature_axes = 1
-
-    def __init__(self, cell):
-        self.cell = cell
-
-    def initialize_carry(self, input_shape, rngs=None):
-        return self.cell.initialize_carry(input_shape)
-
-    def __call__(self, carry, inputs):
-        return self.cell(carry, inputs)
 
 
 @pytest.mark.parametrize("reverse", [False, True])

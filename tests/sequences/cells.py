@@ -89,6 +89,21 @@ class Identity(Echo):
         return carry, inputs
 
 
+class Opaque(nnx.Module):
+    """Hides that a cell is built in, so that the float64 loop can judge it."""
+
+    num_feature_axes = 1
+
+    def __init__(self, cell):
+        self.cell = cell
+
+    def initialize_carry(self, input_shape, rngs=None):
+        return self.cell.initialize_carry(input_shape)
+
+    def __call__(self, carry, inputs):
+        return self.cell(carry, inputs)
+
+
 def both_ways(in_features=FEATURES, **options):
     cells = make("lstm", in_features), make("gru", in_features, seed=1)
     return jaxrnn.Bidirectional(*map(jaxrnn.RNN, cells), **options)
