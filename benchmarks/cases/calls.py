@@ -32,8 +32,10 @@ def _unjitted_step(layer: Any, inputs: jax.Array) -> Candidate:
     return Candidate(functools.partial(layer.cell, *_step_operands(layer, inputs)))
 
 
-def _jitted_step(layer: Any, inputs: jax.Array) -> Candidate:
-    return compiled(lambda *operands: layer.cell(*operands), *_step_operands(layer, inputs))
+def _jitted_step(layer: Any, inputs: jax.Array, *, plain_tuple: bool = False) -> Candidate:
+    carry, now = _step_operands(layer, inputs)
+    carry = tuple(carry) if plain_tuple else carry
+    return compiled(lambda *operands: layer.cell(*operands), carry, now)
 
 
 CALLS = {
@@ -41,6 +43,7 @@ CALLS = {
     "un-jitted gradient": _unjitted_gradient,
     "un-jitted step": _unjitted_step,
     "jitted step": _jitted_step,
+    "jitted step, plain tuple": functools.partial(_jitted_step, plain_tuple=True),
 }
 
 
