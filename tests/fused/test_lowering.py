@@ -15,6 +15,12 @@ def test_training(case):
     assert kernels_in(differentiated("fused", options), arguments) == 2
 
 
+def test_training_under_the_check_for_leaked_tracers():
+    arguments, options = Case("gru", 300).arguments()
+    with jax.checking_leaks():
+        assert kernels_in(differentiated("fused", options), arguments) == 2
+
+
 @pytest.mark.parametrize(("cell", "hidden"), [("simple", 64), ("gru", 256), ("lstm", 512)])
 def test_inference_also_with_64_bit_integers(cell, hidden):
     (layer, inputs, _), _ = Case(cell, hidden).arguments()

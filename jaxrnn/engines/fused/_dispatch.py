@@ -41,6 +41,8 @@ def run_sweep(request: Request, sweep: Sweep, operands: Operands) -> Results:
     return results.unflatten(leaf[0] for leaf in made)
 
 
+# Pallas itself fails this check for any kernel with scratch memory. No user's code is traced here.
+@jax.check_tracer_leaks(False)
 def _lower(context: Any, *leaves: Any, call: _Call) -> Any:
     module, request = context.module_context, call.request
     obstacle = obstacle_in_lowering(module)
