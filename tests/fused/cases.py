@@ -57,7 +57,7 @@ class Case(NamedTuple):
         return jaxrnn.RNN(cell, reverse=self.direction == "reverse")
 
 
-def _functions(activation, gate):
+def functions(activation, gate):
     return ("activation_fn", activation), ("gate_fn", gate)
 
 
@@ -71,8 +71,8 @@ VARIANTS = [
     Case("lstm", 300, dropout="variational", direction="reverse"),
     Case("lstm", 512, 70, **ALL),
     Case("lstm", 1024, 70, **ALL),
-    Case("gru", 64, **ALL, options=_functions("hard_tanh", "hard_sigmoid_keras2")),
-    Case("gru", 65, 600, 2, options=_functions("softsign", "hard_sigmoid_keras3")),
+    Case("gru", 64, **ALL, options=functions("hard_tanh", "hard_sigmoid_keras2")),
+    Case("gru", 65, 600, 2, options=functions("softsign", "hard_sigmoid_keras3")),
     Case("gru", 192, ragged=True, dtype="float16"),
     Case("gru", 255, 1, options=(("use_bias", False),)),
     Case("gru", 384, **ALL, dtype="bfloat16"),

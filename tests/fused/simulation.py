@@ -7,6 +7,7 @@ from unittest import mock
 import jax
 import pytest
 
+from jaxrnn.engines._recurrence import Recurrence
 from jaxrnn.engines.fused import _dispatch, _support
 from tests.fused.machine import Machine
 
@@ -30,6 +31,19 @@ def on_gpu(generation=9, widths=range(1, 513)):
         mock.patch.object(_support, "gpu_generation", lambda: generation),
         mock.patch.dict(_support.PROVEN_WIDTHS, {9: widths}),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def tf32_products():
+    """The products that XLA makes for built-in cells round their operands, as a GPU's do."""
+    exact = Recurrence.dot
+
+    def rounded(recurrence, left, right, contract=None):
+        operands = (jax.lax.reduce_precision(a, 8, 10) for a in (left, right))
+        return exact(recurrence, *operands, contract)
+
+    with _setting(object()), mock.patch.object(Recurrence, "dot", rounded):
         yield
 
 
