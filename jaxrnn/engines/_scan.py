@@ -30,6 +30,7 @@ def scan_engine(recurrence: Recurrence, run: Run) -> TwoPassEngine:
         schedule = Schedule.choose(
             target,
             *rows.inputs.shape[:2],
+            units=rows.state[0].shape[-1],
             skips=rows.mask is not None and not shards_must_agree(rows.inputs),
             rows_sorted=ragged,
             unroll=unroll,

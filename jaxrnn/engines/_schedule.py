@@ -23,6 +23,8 @@ from jaxrnn.engines._program import Target
 from jaxrnn.engines._windows import Chunk, put
 
 _CPU_CHUNK_ROWS = 700  # Steps times batch.
+_CPU_WIDE_CHUNK_ROWS = 400  # As fast for a wide layer, in less memory.
+_CPU_WIDE_UNITS = 256
 _CPU_RAGGED_CHUNK_ROWS = 250
 _CPU_RAGGED_CHUNK_STEPS = 16
 _CPU_LARGE_KERNEL = 3 * 128**2
@@ -50,6 +52,7 @@ class Schedule:
         batch: int,
         steps: int,
         *,
+        units: int,
         skips: bool,
         rows_sorted: bool,
         unroll: int | None,
@@ -58,7 +61,7 @@ class Schedule:
         if not on_cpu or (unroll or 1) > 1:
             unroll = _ACCELERATOR_UNROLL if unroll is None else unroll or 1
             return cls(on_cpu, batch, steps, steps, unroll, ())
-        size = _CPU_CHUNK_ROWS / batch
+        size = (_CPU_WIDE_CHUNK_ROWS if units >= _CPU_WIDE_UNITS else _CPU_CHUNK_ROWS) / batch
         tiers: tuple[int, ...] = ()
         # Under vmap, a loop whose length depends on the data copies its buffers at each turn.
         if skips and not target.mapped and steps > _CPU_RAGGED_CHUNK_STEPS:

@@ -5,7 +5,9 @@ import re
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
+import interop
 import jaxrnn
 from tests.sequences.batch import HOLES, INPUTS, RESETS, poisoned
 from tests.support import (
@@ -20,8 +22,8 @@ from tests.support import (
 )
 
 
-def temporary_bytes(fn, cell, steps):
-    sequence = jax.ShapeDtypeStruct((16, steps, 32), np.float32)
+def temporary_bytes(fn, cell, steps, batch=16, width=32):
+    sequence = jax.ShapeDtypeStruct((batch, steps, width), np.float32)
     return (
         jax.jit(fn).lower(cell, sequence, sequence).compile().memory_analysis().temp_size_in_bytes
     )
@@ -39,6 +41,20 @@ def test_remat_grows_with_the_square_root_of_the_steps():
     long = temporary_bytes(train(True), cell, 10_000)
     assert long * 10 < temporary_bytes(train(False), cell, 10_000)
     assert long < 2.2 * temporary_bytes(train(True), cell, 2_500)
+
+
+@pytest.mark.parametrize("kind", [nnx.GRUCell, nnx.OptimizedLSTMCell])
+def test_a_wide_layer_trains_in_less_memory_than_in_flax(kind):
+    def train(layer, inputs, cotangent):
+        outputs, pull = jax.vjp(lambda layer, x: layer(x, rngs=nnx.Rngs(0)), layer, inputs)
+        return outputs, pull(cotangent)
+
+    theirs = nnx.RNN(kind(512, 512, rngs=nnx.Rngs(0)), rngs=False)
+    ours, flax = (
+        temporary_bytes(train, layer, 50, batch=32, width=512)
+        for layer in (interop.from_flax(theirs), theirs)
+    )
+    assert 1.3 * ours < flax
 
 
 @pytest.mark.parametrize("depth", [1, 2])
