@@ -13,9 +13,13 @@ os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 # Compiling dominates the suite's time, so the last stage, machine code, is made the quick way.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 jax.config.update("jax_disable_most_optimizations", True)
+# Tiny programs gain nothing from being compiled in parts.
+os.environ["XLA_FLAGS"] = (
+    f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_parallel_codegen_split_count=1"
+)
 if jax.__version_info__ < (0, 11):
     # Read once, as JAX starts. Later releases and TensorFlow's XLA abort on this flag.
-    flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
+    flags = f"{os.environ['XLA_FLAGS']} --xla_cpu_use_fusion_emitters=false"
     with mock.patch.dict(os.environ, XLA_FLAGS=flags):
         jax.jit(lambda x: x + 1)(0)
 else:
@@ -31,6 +35,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# Tracing makes many short-lived objects, which the default threshold would scan over and over.
+gc.set_threshold(50_000, 20, 100)
 
 
 @pytest.fixture(autouse=True, scope="module")
